@@ -1,0 +1,23 @@
+"""Run every benchmark, or those named on the command line."""
+
+import argparse
+import os
+import platform
+
+import torch
+
+from benchmarks import replica, scaling, step
+
+SUITES = {"step": step.run, "scaling": scaling.run, "replica": replica.run}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}")
+names = parser.parse_args().suites or SUITES
+if unknown := set(names) - set(SUITES):
+    parser.error(f"no such benchmark: {', '.join(unknown)}")
+print(
+    f"{platform.machine()}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, "
+    f"torch {torch.__version__}"
+)
+for name in names:
+    SUITES[name]()

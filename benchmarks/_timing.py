@@ -1,0 +1,44 @@
+"""Timing and reporting."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torchamp as ta
+
+
+def seconds(function: Callable[[], object], repeats: int = 7) -> float:
+    """The median time of a call, after one that warms the caches."""
+    function()
+    return statistics.median(_once(function) for _ in range(repeats))
+
+
+def in_reads(function: Callable[[], object], data: ta.GLMData, repeats: int = 9) -> float:
+    """The time of a call over that of `F.sum()`. They alternate, so that drift cancels."""
+    function()
+    return statistics.median(_once(function) / _once(data.F.sum) for _ in range(repeats))
+
+
+def stepper(layer: ta.GAMP, data: ta.GLMData) -> Callable[[], object]:
+    """One whole step, from a state a few steps into the run."""
+    state = layer.init(data)
+    for _ in range(3):
+        state = layer(state, data)
+    return lambda: layer(state, data)
+
+
+def report(
+    what: str, value: float, unit: str, at_most: float | None = None, at_least: float | None = None
+) -> None:
+    target = ""
+    if at_most is not None:
+        target = f"at most {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
+    if at_least is not None:
+        target = f"at least {at_least:g}: {'met' if value >= at_least else 'MISSED'}"
+    print(f"  {what:<58}{value:>9.3g} {unit:<8}{target}".rstrip(), flush=True)
+
+
+def _once(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start

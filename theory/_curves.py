@@ -1,0 +1,79 @@
+"""Cutting a curve of fixed points, alpha(t), into branches that are monotone in alpha."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize.elementwise import find_root
+
+LogAlpha = Callable[[np.ndarray], np.ndarray]
+
+
+class Segment(NamedTuple):
+    """A stretch between turning points, sampled in order of increasing alpha."""
+
+    function: LogAlpha
+    t: np.ndarray
+    log_alpha: np.ndarray
+    rises: bool
+
+    def invert(self, alpha: np.ndarray) -> np.ndarray:
+        """The t at which the curve reaches each alpha, or else its nearer end."""
+        target = np.log(np.maximum(alpha, 1e-300))
+        right = np.searchsorted(self.log_alpha, target).clip(1, len(self.t) - 1)
+        ends = self.t[right - 1], self.t[right]
+        root = find_root(
+            lambda t, target: self.function(t) - target,
+            (np.minimum(*ends), np.maximum(*ends)),
+            args=(target,),
+            tolerances={"xatol": 1e-12, "fatol": 1e-14},
+        )
+        nearer = np.where(2 * target < self.log_alpha[right - 1] + self.log_alpha[right], *ends)
+        return np.where(root.success, root.x, nearer)
+
+
+def monotone_segments(function: LogAlpha, t: np.ndarray, noise: float) -> list[Segment]:
+    """Split ln alpha(t) at its extrema, ignoring wiggles smaller than `noise`."""
+    values = function(t)
+    turns, rises = _turning_points(values, noise)
+    t, values = t.copy(), values.copy()
+    for count, index in enumerate(turns):
+        sign = 1 if rises == (count % 2 == 0) else -1
+        t[index], values[index] = _extremum(function, t[index - 1], t[index + 1], sign)
+
+    segments = []
+    for first, last in itertools.pairwise([0, *turns, len(t) - 1]):
+        order = slice(None, None, 1 if rises else -1)
+        sampled = np.maximum.accumulate(values[first : last + 1][order])
+        segments.append(Segment(function, t[first : last + 1][order], sampled, rises))
+        rises = not rises
+    return segments
+
+
+def _turning_points(values: np.ndarray, noise: float) -> tuple[list[int], bool]:
+    """Indices of the extrema, and whether the values rise up to the first."""
+    departure = values - values[0]
+    first_rises = rises = bool(departure[np.argmax(np.abs(departure) > noise)] >= 0)
+    turns: list[int] = []
+    start = 0
+    while True:
+        signed = values[start:] if rises else -values[start:]
+        retreats = np.maximum.accumulate(signed) - signed > noise
+        if not retreats.any():
+            return turns, first_rises
+        start += int(np.argmax(signed[: np.argmax(retreats)]))
+        if start == 0:
+            first_rises = not first_rises
+        else:
+            turns.append(start)
+        rises = not rises
+
+
+def _extremum(function: LogAlpha, left: float, right: float, sign: int) -> tuple[float, float]:
+    for _ in range(4):
+        t = np.linspace(left, right, 33)
+        values = function(t)
+        best = int(np.argmax(sign * values))
+        left, right = t[max(best - 1, 0)], t[min(best + 1, 32)]
+    return t[best], values[best]

@@ -1,0 +1,132 @@
+"""Errors and free entropies as functions of alpha."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from theory._dispatch import landscape_of
+from theory._landscape import Landscape, Points, choose
+from theory._results import Branch, Prediction
+from torchamp._parameters import as_count, as_floats, as_number
+
+
+@torch.no_grad()
+def bayes_optimal(model: Any, alpha: Any) -> Prediction:
+    """The best that any algorithm can do: the global maximum of the free entropy.
+
+    `alpha` is a number or an array, and the fields of the result have its shape.
+
+    >>> import torchamp as ta
+    >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
+    >>> bayes_optimal(model, [1.0, 1.3]).mse.round(4)
+    array([0.4393, 0.    ])
+    """
+    return _chosen(model, alpha, best=True)
+
+
+@torch.no_grad()
+def amp_limit(model: Any, alpha: Any) -> Prediction:
+    """Where AMP ends from an uninformed start: the first local maximum of the free entropy.
+
+    >>> import torchamp as ta
+    >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
+    >>> round(amp_limit(model, 1.4).overlap, 6)
+    0.789699
+    """
+    return _chosen(model, alpha, best=False)
+
+
+@torch.no_grad()
+def state_evolution(
+    model: Any, alpha: float, steps: int = 20, *, overlap: Any = None
+) -> Prediction:
+    """Undamped AMP after each of `steps` steps of mh = 2 alpha Phi_out'(m), m = 2 Phi_X'(mh).
+
+    It starts from `overlap`, or by default from where `GAMP(model)` starts. A symmetric fixed point
+    is left by a nudge of 1e-6.
+
+    >>> import torchamp as ta
+    >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(noise=0.0))
+    >>> state_evolution(model, alpha=1.0, steps=3).mse.round(4)
+    array([0.5   , 0.3333, 0.25  ])
+    """
+    alpha, steps = _one_alpha(alpha), as_count("steps", steps)
+    landscape = landscape_of(model)
+    points = landscape.evolve(alpha, steps, overlap)
+    return Prediction(**_fields(landscape, np.full(steps, alpha), points, (steps,)))
+
+
+@torch.no_grad()
+def free_entropy(model: Any, alpha: Any, overlap: Any = None) -> Any:
+    """ln Z / N, or, given `overlap` and one alpha, the landscape f(m) = inf_mh f(m, mh).
+
+    >>> import torchamp as ta
+    >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
+    >>> round(free_entropy(model, 1.0), 6), free_entropy(model, 1.0, [0.0, 1.0]).round(6)
+    (-0.587039, array([-0.693147, -0.693147]))
+    """
+    if overlap is None:
+        return bayes_optimal(model, alpha).free_entropy
+    values = landscape_of(model).potential(_one_alpha(alpha), _as_array("overlap", overlap))
+    return values if values.ndim else float(values)
+
+
+@torch.no_grad()
+def fixed_points(model: Any, alpha: Any) -> list[Branch]:
+    """Every branch of fixed points, stable or not, from the least informed to the best.
+
+    For an array of alpha, each branch holds the values at which it exists, in order, together with
+    its own ends, so that the branches join when drawn.
+
+    >>> import torchamp as ta
+    >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
+    >>> [(round(b.overlap, 3), b.stable) for b in fixed_points(model, 1.4)]
+    [(0.79, True), (0.975, False), (1.0, True)]
+    """
+    alphas = _alphas(alpha)
+    landscape, branches = landscape_of(model), []
+    for arc in landscape.arcs:
+        ends = [end for end in (arc.low, arc.high) if alphas.min() < end < alphas.max()]
+        own = np.unique([*alphas[arc.covers(alphas)], *ends])
+        if len(own):
+            fields = _fields(landscape, own, arc.at(own), own.shape if alphas.ndim else ())
+            branches.append(Branch(**fields, stable=arc.stable))
+    return branches
+
+
+def _chosen(model: Any, alpha: Any, *, best: bool) -> Prediction:
+    alphas = _alphas(alpha)
+    landscape = landscape_of(model)
+    points = choose(landscape.arcs, alphas.ravel(), best=best)
+    return Prediction(**_fields(landscape, alphas.ravel(), points, alphas.shape))
+
+
+def _fields(
+    landscape: Landscape, alpha: np.ndarray, points: Points, shape: tuple[int, ...]
+) -> dict[str, Any]:
+    def shaped(values: np.ndarray | None) -> Any:
+        if values is None:
+            return None
+        values = values.reshape((*shape, *values.shape[1:]))
+        return values if values.ndim else float(values)
+
+    flat = {"alpha": alpha, "free_entropy": points.free_entropy, **landscape.observables(points)}
+    return {name: shaped(values) for name, values in flat.items()}
+
+
+def _as_array(name: str, values: Any) -> np.ndarray:
+    array = values.detach().cpu().numpy() if torch.is_tensor(values) else np.asarray(values)
+    if array.size == 0:
+        raise ValueError(f"{name} is empty; give at least one value.")
+    return np.array(as_floats(name, array.ravel())).reshape(array.shape)
+
+
+def _alphas(alpha: Any) -> np.ndarray:
+    alphas = _as_array("alpha", alpha)
+    _one_alpha(alphas.min())
+    return alphas
+
+
+def _one_alpha(alpha: Any) -> float:
+    return as_number("alpha", alpha, "[0, inf)", "It is M / N.")

@@ -1,0 +1,63 @@
+"""What the theory returns."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """Each field is a float, or an array with one entry for each alpha or each step.
+
+    Attributes:
+        alpha: samples per input dimension.
+        overlap: m = a . x* / N.
+        mse: the error per weight, rho - m, kept accurate however small it is.
+        free_entropy: ln Z / N. Infinite when noiseless continuous labels pin the teacher down.
+        label_mse: E (y - posterior mean of y)^2 on a new input.
+        misclassification: the probability that the most probable label is wrong, or None for
+            continuous labels.
+    """
+
+    alpha: Any
+    overlap: Any
+    mse: Any
+    free_entropy: Any
+    label_mse: Any
+    misclassification: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Branch(Prediction):
+    """Fixed points of state evolution. `stable` ones are local maxima of the free entropy."""
+
+    stable: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    """Values of alpha, or None where the model has no such point.
+
+    Attributes:
+        it: the global maximum of the free entropy jumps to the good branch.
+        algorithmic: AMP from an uninformed start jumps to it.
+        spinodal: the good branch first exists.
+        instability: the symmetric fixed point turns unstable.
+    """
+
+    it: float | None
+    algorithmic: float | None
+    spinodal: float | None
+    instability: float | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PhaseDiagram:
+    """The `Thresholds` at each of `values`, masked where one does not exist."""
+
+    values: np.ndarray
+    it: np.ma.MaskedArray
+    algorithmic: np.ma.MaskedArray
+    spinodal: np.ma.MaskedArray
+    instability: np.ma.MaskedArray

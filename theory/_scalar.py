@@ -1,0 +1,147 @@
+"""Generalised linear models with one hidden unit.
+
+No iteration is needed. Each mh gives an error through the prior, and then the alpha at which that
+pair is a fixed point through the channel. So one pass over t = ln mh draws every branch.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize.elementwise import find_root
+
+from theory._channel_side import ChannelSide
+from theory._curves import Segment, monotone_segments
+from theory._landscape import Arc, Landscape, Points
+from theory._prior_side import PriorSide
+from torchamp import GLM
+from torchamp._parameters import as_number
+from torchamp._starts import spectral_overlap
+
+# ln(mh times the prior's variance). Nothing happens on the coarse stretches.
+_GRID = np.concatenate([np.arange(-80, -12), np.arange(-12, 40, 0.025), np.arange(40, 121)])
+# Started exactly at a symmetric point, state evolution would stay there.
+_NUDGE = 1e-6
+
+
+class ScalarLandscape(Landscape):
+    def __init__(self, model: GLM) -> None:
+        self._prior = PriorSide(model.prior)
+        self._channel = ChannelSide(model.channel, self._prior.rho)
+        self._starts_spectral = model._is_blind_at_zero()
+        self._t = _GRID - math.log(self._prior.variance)
+        noise = 1e-3 if self._channel.averages.is_rough else 1e-7
+        segments = monotone_segments(self._log_alpha, self._t, noise)
+
+        self.arcs, first, last = [], 0.0, self._last_alpha()
+        if self._channel.is_blind and model.prior._is_centred():
+            self.instability = first = math.exp(self._log_alpha(self._t[:1])[0])
+            self.arcs += [
+                Arc(0.0, first, self._uninformed),
+                Arc(first, math.inf, self._uninformed, stable=False),
+            ]
+        turns = [math.exp(s.log_alpha[-1 if s.rises else 0]) for s in segments[:-1]]
+        ends = [first, *turns, last]
+        for index, segment in enumerate(segments):
+            low, high = sorted(ends[index : index + 2])
+            at = functools.partial(self._on_segment, segment)
+            self.arcs.append(Arc(low, high, at, segment.rises, jump=segment.rises and index > 0))
+        if last < math.inf:
+            gradual = segments[-1].rises
+            self.recovery = last if gradual else None
+            self.arcs.append(Arc(last, math.inf, self._perfect, jump=not gradual))
+
+    def evolve(self, alpha: float, steps: int, overlap: Any) -> Points:
+        prior = self._prior
+        if overlap is None:
+            start = self._default_start(alpha)
+        else:
+            interval = f"[0, {prior.rho * (1 + 1e-12)}]"
+            start = as_number("overlap", overlap, interval, "That is 0 to E x^2.")
+        if self.instability is not None and not start:
+            start = _NUDGE * prior.rho
+        m, log_V = np.array(start), np.log(max(prior.rho - start, 1e-300))
+        mh = np.empty(steps)
+        with np.errstate(divide="ignore"):
+            log_alpha = np.log(alpha)
+        for step in range(steps):
+            log_mh = log_alpha + self._channel(m, log_V).log_fisher
+            mh[step] = np.exp(min(log_mh, self._t[-1]))
+            m, log_V, _ = prior(mh[step])
+        return self._points(np.full(steps, alpha), mh)
+
+    def potential(self, alpha: float, overlap: np.ndarray) -> np.ndarray:
+        prior = self._prior
+        if ((overlap < 0) | (overlap > prior.rho * (1 + 1e-12))).any():
+            raise ValueError(f"overlap must lie between 0 and E x^2 = {prior.rho:.12g}.")
+        V = np.maximum(prior.rho - overlap, 0)
+        log_V = np.log(np.maximum(V, 1e-300))
+        # The infimum is where the prior's error equals V, or at an end if it never does.
+        t = find_root(
+            lambda t, target: np.maximum(prior(np.exp(t)).log_mse, -800) - target,
+            (self._t[0], self._t[-1]),
+            args=(log_V,),
+        )
+        mh = np.exp(np.where(t.success, t.x, np.where(V > 0, self._t[0], self._t[-1])))
+        f = 0.5 * mh * V - prior(mh).information + alpha * self._channel(overlap, log_V).phi
+        return np.where(V > 0, f, self._perfect_free_entropy(np.array(alpha)))
+
+    def observables(self, points: Points) -> dict[str, Any]:
+        label_mse, wrong = self._channel.averages.label_errors(points.overlap, points.error)
+        return {
+            "overlap": points.overlap,
+            "mse": points.error,
+            "label_mse": label_mse,
+            "misclassification": wrong,
+        }
+
+    def _log_alpha(self, t: np.ndarray) -> np.ndarray:
+        m, log_V, _ = self._prior(np.exp(t))
+        return t - self._channel(m, np.maximum(log_V, -1e4)).log_fisher
+
+    def _last_alpha(self) -> float:
+        """alpha as mh grows without bound. Perfect recovery is a fixed point from there on."""
+        if self._prior.is_discrete:
+            return 0.0 if self._channel.exponent > 0 else math.inf
+        return self._freedom_per_label() if self._channel.exponent == 1 else math.inf
+
+    def _freedom_per_label(self) -> float:
+        """The share of continuous weights over that of exact labels; a limit, so to six digits."""
+        return float(f"{math.exp(self._log_alpha(self._t[-1:])[0]):.6g}")
+
+    def _points(self, alpha: np.ndarray, mh: np.ndarray) -> Points:
+        m, log_V, information = self._prior(mh)
+        V, phi = np.exp(log_V), self._channel(m, np.maximum(log_V, -1e4)).phi
+        # f = Phi_X + alpha Phi_out - m mh / 2, with the terms of order mh cancelled by hand.
+        return Points(m, V, 0.5 * mh * V - information + alpha * phi, phi)
+
+    def _on_segment(self, segment: Segment, alpha: np.ndarray) -> Points:
+        mh = np.exp(segment.invert(alpha))
+        return self._points(alpha, np.where(alpha > 0, mh, 0) if segment.rises else mh)
+
+    def _uninformed(self, alpha: np.ndarray) -> Points:
+        return self._points(alpha, np.zeros_like(alpha))
+
+    def _perfect(self, alpha: np.ndarray) -> Points:
+        ones = np.ones_like(alpha)
+        phi = self._points(alpha, np.exp(self._t[-1]) * ones).phi_out
+        return Points(self._prior.rho * ones, 0 * ones, self._perfect_free_entropy(alpha), phi)
+
+    def _perfect_free_entropy(self, alpha: np.ndarray) -> np.ndarray:
+        """At zero error, where exact labels gain without bound and continuous weights lose."""
+        limit = self._points(alpha, np.exp(self._t[-1]) * np.ones_like(alpha)).free_entropy
+        if self._channel.exponent < 1:
+            return limit if self._prior.is_discrete else np.full_like(limit, -np.inf)
+        onset = self._last_alpha()
+        return np.where(alpha > onset, np.inf, np.where(alpha < onset, -np.inf, limit))
+
+    def _default_start(self, alpha: float) -> float:
+        if not self._starts_spectral:
+            return self._prior.mean**2 if self.instability is None else 0.0
+        rho = torch.tensor([self._prior.rho], dtype=torch.float64)
+        second, third = self._channel.averages.over_labels(
+            lambda evidence: [(rho * evidence.dg) ** 2, (rho * evidence.dg) ** 3], 0 * rho, rho
+        )
+        return float(rho * spectral_overlap(alpha, second, third).clamp(max=0.9))

@@ -1,0 +1,80 @@
+"""Phase transitions, read off the branches of fixed points."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from theory._dispatch import landscape_of
+from theory._landscape import Arc, choose
+from theory._results import PhaseDiagram, Thresholds
+from torchamp._parameters import as_floats
+
+
+@torch.no_grad()
+def thresholds(model: Any) -> Thresholds:
+    """The model's phase transitions. The phase is hard between `it` and `algorithmic`.
+
+    With several jumps, these describe the last. With none, but an error that reaches zero at a
+    finite alpha, `it`, `algorithmic` and `spinodal` are all that alpha.
+
+    >>> import torchamp as ta
+    >>> t = thresholds(ta.GLM(ta.priors.GaussBernoulli(0.1), ta.channels.Linear(noise=0.0)))
+    >>> t.it, round(t.algorithmic, 6), t.instability
+    (0.1, 0.207559, None)
+    """
+    landscape = landscape_of(model)
+    stable = [arc for arc in landscape.arcs if arc.stable]
+    jumps = [index for index, arc in enumerate(stable) if arc.jump]
+    it = algorithmic = spinodal = landscape.recovery
+    if jumps:
+        poor, good = stable[: jumps[-1]], stable[jumps[-1] :]
+        spinodal, algorithmic = good[0].low, max(arc.high for arc in poor)
+        it = _crossing(poor, good, spinodal, algorithmic)
+    return Thresholds(
+        it=it,
+        algorithmic=None if algorithmic == math.inf else algorithmic,
+        spinodal=spinodal,
+        instability=landscape.instability,
+    )
+
+
+def phase_diagram(make_model: Callable[[float], Any], values: Iterable[float]) -> PhaseDiagram:
+    """The thresholds of `make_model(value)` for each value of a parameter.
+
+    >>> import torchamp as ta
+    >>> def sparse(density):
+    ...     return ta.GLM(ta.priors.GaussBernoulli(density), ta.channels.Linear(noise=0.0))
+    >>> phase_diagram(sparse, [0.2, 0.4]).algorithmic.round(4).tolist()
+    [0.3554, 0.5892]
+    """
+    if isinstance(make_model, torch.nn.Module) or not callable(make_model):
+        raise TypeError("make_model must be a function from the parameter's value to a model.")
+    parameters = as_floats("values", values)
+    rows = [thresholds(make_model(value)) for value in parameters]
+    columns = {
+        field.name: np.ma.masked_invalid(
+            np.array([getattr(row, field.name) for row in rows], float)
+        )
+        for field in dataclasses.fields(Thresholds)
+    }
+    return PhaseDiagram(values=np.array(parameters), **columns)
+
+
+def _crossing(poor: list[Arc], good: list[Arc], low: float, high: float) -> float:
+    """Where the good branch overtakes, by Newton's method inside a shrinking bracket."""
+    alpha = min(0.5 * (low + high), 2 * low + 1)
+    for _ in range(60):
+        behind, ahead = (choose(arcs, np.array([alpha]), best=True) for arcs in (poor, good))
+        lead = float(ahead.free_entropy[0] - behind.free_entropy[0])
+        if lead == math.inf:
+            return good[0].low
+        low, high = (low, alpha) if lead > 0 else (alpha, high)
+        step = lead / max(float(ahead.phi_out[0] - behind.phi_out[0]), 1e-300)
+        if abs(step) < 1e-7 * alpha:  # Newton's next error is the square of this
+            return min(max(alpha - step, low), high)
+        alpha = alpha - step if low < alpha - step < high else min(0.5 * (low + high), 2 * alpha)
+    return alpha

@@ -1,0 +1,33 @@
+"""Approximate message passing for teacher-student models, as PyTorch modules.
+
+>>> import torchamp as ta
+>>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
+>>> teacher, data = model.sample(n=1000, alpha=2.0, seed=0)
+>>> result = ta.solve(ta.GAMP(model), data)
+>>> result.status.name, bool((result.mean == teacher).all())
+('CONVERGED', True)
+"""
+
+from torchamp import channels, checks, metrics, priors
+from torchamp._data import GLMData
+from torchamp._gamp import GAMP
+from torchamp._glm import GLM
+from torchamp._monitor import Monitor
+from torchamp._result import Result, Status
+from torchamp._solver import ConvergenceWarning, iterate, solve
+
+__all__ = [
+    "GAMP",
+    "GLM",
+    "ConvergenceWarning",
+    "GLMData",
+    "Monitor",
+    "Result",
+    "Status",
+    "channels",
+    "checks",
+    "iterate",
+    "metrics",
+    "priors",
+    "solve",
+]

@@ -1,0 +1,212 @@
+"""Generalised approximate message passing."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchamp import _diagnosis
+from torchamp._data import GLMData, as_inputs
+from torchamp._glm import GLM, as_model
+from torchamp._operators import BACKENDS, Dense, tabulate
+from torchamp._parameters import Parameter, as_count, as_number, as_parameter, constant, describe
+from torchamp._result import Result
+from torchamp._solver import Layer, select
+from torchamp._starts import STARTS, Starts
+from torchamp._units import per_member
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GAMPState:
+    """`mean` and `variance` are as in `Result`. The other fields are the layer's own."""
+
+    mean: Tensor
+    variance: Tensor
+    _score: Tensor  # g
+    _precision: Tensor  # A
+    _field: Tensor  # B
+    _update: Tensor  # how the last step moved the mean
+    _damping: Tensor  # for the next step, (*batch,); the first has nothing to damp towards
+    _scale: Tensor  # N times the variance of F's entries, (*batch,)
+    _rho: Tensor  # the prior's E x^2
+
+
+class GAMP(Layer[GAMPState]):
+    """One step of Bayes-optimal AMP for a generalised linear model::
+
+        V     = mean(v)
+        g, dg = channel.score(y, F a - V g_previous, V)
+        A     = -alpha mean(dg)
+        a, v  = prior.denoise(A, F^T g + A a)
+
+    Args:
+        damping: the weight of the old g, A and B, in [0, 1). By default there is none
+            until the estimate oscillates, and then as much as it takes to stop that.
+        start: "prior" (its mean), "random" (near it), "spectral", or an estimate of shape (N,) or
+            (*batch, N). "auto" is "spectral" if the model is stuck at zero, and "prior" otherwise.
+        start_variance: the error per weight of a given estimate. By default it is fitted to y.
+        seed: for the random and spectral starts.
+        backend: "auto" uses compiled kernels for a large F on the CPU, "numba" for one of any
+            size, and "torch" never. Autograd and other devices always use plain torch.
+
+    >>> import torchamp as ta
+    >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
+    >>> _, data = model.sample(n=100, alpha=2.0, seed=0, batch=3)
+    >>> layer = GAMP(model)
+    >>> layer(layer.init(data), data).mean.shape
+    torch.Size([3, 100])
+    """
+
+    def __init__(
+        self,
+        model: GLM,
+        *,
+        damping: Parameter | None = None,
+        start: Any = "auto",
+        start_variance: float | None = None,
+        seed: int = 0,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.model = as_model(model)
+        if damping is not None:
+            damping = as_parameter("damping", damping, "[0, 1)", "It is the old value's weight.")
+        self.damping = damping
+        if isinstance(start, str) and start not in STARTS:
+            raise ValueError(f"start must be one of {STARTS} or an estimate, got {start!r}.")
+        self.start = start if isinstance(start, str) else as_inputs("start", start)
+        if start_variance is not None:
+            if isinstance(start, str):
+                raise ValueError("start_variance describes an estimate; pass one as start.")
+            start_variance = as_number("start_variance", start_variance, "[0, inf)")
+        self.start_variance = start_variance
+        self.seed = as_count("seed", seed, 0)
+        if backend not in BACKENDS:
+            raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}.")
+        self.backend = backend
+
+    def init(self, data: GLMData) -> GAMPState:
+        """Check the data against the model, and build the state before the first step."""
+        if not isinstance(data, GLMData):
+            raise TypeError(f"data must be a GLMData(F, y), got {type(data).__name__}.")
+        units, y, F = self.model._units, data.y, self._operator(data)
+        scale = _diagnosis.matrix_scale(F).expand(y.shape[:-1])
+        if not y.is_meta:
+            _diagnosis.check_data(self.model, data, scale)
+
+        starts = Starts(self.model, F, y, scale, self.seed)
+        if isinstance(self.start, str):
+            mean, variance, score = starts.named(self.start)
+        else:
+            mean, variance, score = starts.chosen(self.start, self.start_variance)
+        return GAMPState(
+            mean=mean,
+            variance=units.identity(variance).expand(*mean.shape, *units.shape),
+            _score=y.new_zeros(*y.shape, *units.shape) if score is None else score,
+            _precision=units.identity(torch.zeros_like(scale)),
+            _field=torch.zeros_like(mean),
+            _update=torch.zeros_like(mean),
+            _damping=torch.zeros_like(scale),
+            _scale=scale,
+            _rho=self.model._rho(y),
+        )
+
+    def forward(self, state: GAMPState, data: GLMData) -> GAMPState:
+        """The next state. A member that has recovered its teacher to rounding error stays put."""
+        units, channel, y = self.model._units, self.model.channel, data.y
+        m, n = data.F.shape[-2:]
+
+        variance = units.average(state.variance)
+        floor = (state._rho * self._resolution(y)).expand_as(state._scale)
+        V = units.at_least(variance, floor)
+        V = per_member(state._scale, V) * V
+        offset = units.apply(V, state._score)
+
+        def reach() -> Tensor:
+            return 6 * (state._scale * units.mean_square(state.mean)).sqrt() + offset.abs().max()
+
+        g, dg, field = self._operator(data).sweep(
+            state.mean,
+            offset,
+            score=lambda omega: channel.score(y, omega, V),
+            tabulate=lambda: tabulate(channel, y, V, reach()),
+        )
+        curvature = -units.average(dg)
+        A = m / n * per_member(state._scale, V) * curvature
+
+        # Once all but a few weights are pinned to atoms, no sample may be left within sqrt(V) of
+        # a kink. A would then collapse, and the solution be forgotten.
+        error, previous = units.size(variance), units.size(state._precision)
+        pinned = (n * previous * error < 1) & (error < 0.01 * state._rho)
+        # Near a symmetric point chance can make A negative. Its twin, alpha mean(g^2), never is.
+        twin = m / n * state._scale * units.mean_square(g)
+        A = units.at_least(
+            A, torch.where(pinned, previous, (0.25 * twin).clamp(max=1 / state._rho))
+        )
+        B = field + units.apply(A, state.mean)
+
+        weight = state._damping
+        damped_A = torch.lerp(A, state._precision, per_member(weight, A))
+        damped_B = torch.lerp(B, state._field, per_member(weight, B))
+        mean, new_variance = self.model.prior.denoise(damped_A, damped_B)
+        proposed = dataclasses.replace(
+            state,
+            mean=mean,
+            variance=new_variance,
+            _score=torch.lerp(g, state._score, per_member(weight, g)),
+            _precision=damped_A,
+            _field=damped_B,
+            _update=mean - state.mean,
+            _damping=self._next_damping(state, mean - state.mean),
+        )
+        recovered = (error <= floor) & ~_diagnosis.is_misfit(units, g, curvature)
+        return select(recovered, state, proposed)
+
+    def _next_damping(self, state: GAMPState, update: Tensor) -> Tensor:
+        if self.damping is not None:
+            return constant(self.damping, update).expand_as(state._damping)
+        # While state evolution holds, successive updates are orthogonal. One that undoes the last
+        # is the mark of an instability, from finite size or from the matrix.
+        units, new, old = self.model._units, update.detach(), state._update.detach()
+        lengths = units.mean_square(new).sqrt() * units.mean_square(old).sqrt()
+        oscillating = units.size(units.gram(new, old)) < -0.6 * lengths
+        raised = (0.25 + 0.75 * state._damping).clamp(max=0.95)
+        return torch.where(oscillating, raised, state._damping)
+
+    def _operator(self, data: GLMData) -> Dense:
+        return Dense(data.F, self.model._units, self.backend)
+
+    def _resolution(self, like: Tensor) -> float:
+        """The relative variance below which rounding error, in F a or in the score, takes over."""
+        return max((10 * torch.finfo(like.dtype).eps) ** 2, self.model.channel._smallest_variance)
+
+    def _change(self, old: GAMPState, new: GAMPState) -> Tensor:
+        units = self.model._units
+        size, variance = units.mean_square(new.mean), units.size(units.average(new.variance))
+        # Relative to the estimate, so that a slow escape from zero is not taken for rest.
+        moved = units.mean_square(new.mean - old.mean) / (size + 1e-6 * new._rho)
+        settled = (variance - units.size(units.average(old.variance))).abs() / new._rho
+        bounded = size + variance < 1e8 * new._rho
+        return torch.where(
+            bounded, torch.maximum(moved.sqrt(), settled) / (1 - old._damping), torch.inf
+        )
+
+    def _doubts(self, state: GAMPState, data: GLMData) -> dict[str, Tensor]:
+        return _diagnosis.doubts(
+            self.model,
+            self._operator(data),
+            data.y,
+            mean=state.mean,
+            variance=state.variance,
+            score=state._score,
+            scale=state._scale,
+        )
+
+    def _result(self, state: GAMPState, steps: Any, status: Any) -> Result:
+        return Result(
+            mean=state.mean, variance=state.variance, steps=steps, status=status, model=self.model
+        )
+
+    def extra_repr(self) -> str:
+        return describe(self)

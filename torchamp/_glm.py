@@ -1,0 +1,126 @@
+"""The generalised linear model."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from torchamp._data import PRECISIONS, GLMData
+from torchamp._operators import Dense
+from torchamp._parameters import FLOAT64, as_count, as_number
+from torchamp._random import Stream, fill_matrix, generator
+from torchamp._units import Units
+from torchamp.channels import Channel
+from torchamp.priors import Prior
+
+# Labels are drawn in whole blocks, so that the first of them do not depend on how many follow.
+_LABEL_BLOCK = 4096
+
+
+class GLM(nn.Module):
+    """A teacher x ~ prior that labels inputs F_ij ~ N(0, 1 / N) by y ~ channel(F x).
+
+    >>> from torchamp import channels, priors
+    >>> model = GLM(priors.Gaussian(), channels.Sign())
+    >>> teacher, data = model.sample(n=100, alpha=2.0, seed=0)
+    >>> teacher.shape, data.F.shape, data.y.shape
+    (torch.Size([100]), torch.Size([200, 100]), torch.Size([200]))
+    """
+
+    def __init__(self, prior: Prior, channel: Channel) -> None:
+        super().__init__()
+        if not isinstance(prior, Prior) or not isinstance(channel, Channel):
+            raise TypeError(
+                "GLM takes a prior and then a channel, both instances, as in "
+                f"GLM(priors.Gaussian(), channels.Sign()); got {prior!r} and {channel!r}."
+            )
+        self.prior = prior
+        self.channel = channel
+        self._units = Units()
+
+    @torch.no_grad()
+    def sample(
+        self,
+        n: int,
+        alpha: float,
+        seed: int | None = None,
+        *,
+        batch: int | Sequence[int] = (),
+        shared_matrix: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> tuple[Tensor, GLMData]:
+        """Draw a teacher of shape (*batch, n) and its M = round(alpha n) labelled samples.
+
+        One seed gives the same instance in float32 and float64, and a larger alpha only adds
+        samples. Without a seed, one is drawn from torch's global generator. Each member of a batch
+        has its own F unless `shared_matrix` is set.
+        """
+        n = as_count("n", n)
+        m = round(as_number("alpha", alpha, "(0, inf)", "It is M / N.") * n)
+        if m == 0:
+            raise ValueError(f"alpha = {alpha} and n = {n} give no samples; raise either.")
+        seed = int(torch.randint(2**62, ())) if seed is None else as_count("seed", seed, 0)
+        sizes = batch if isinstance(batch, Sequence) else [batch]
+        shape = tuple(as_count("batch", size) for size in sizes)
+        dtype = dtype or torch.get_default_dtype()
+        if dtype not in PRECISIONS:
+            raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}.")
+
+        units, members = self._units, range(math.prod(shape))
+        F = torch.empty(
+            *(() if shared_matrix else shape), m, n, dtype=dtype, device=as_device(device)
+        )
+        for member, matrix in enumerate(F.view(-1, m, n)):
+            fill_matrix(matrix, seed, member)
+        weights = [
+            self.prior.sample((n, *units.shape), generator(seed, Stream.TEACHER, member))
+            for member in members
+        ]
+        teacher = torch.stack(weights).to(F).view(*shape, n, *units.shape)
+        fields = Dense(F, units, "torch").multiply(teacher).reshape(-1, m, *units.shape)
+        y = torch.stack([self._label(fields[member], seed, member) for member in members])
+        return teacher, GLMData(F, y.view(*shape, m))
+
+    def _label(self, z: Tensor, seed: int, member: int) -> Tensor:
+        source = generator(seed, Stream.LABELS, member, device=z.device)
+        padded = torch.cat([z, z.new_zeros(-len(z) % _LABEL_BLOCK, *z.shape[1:])])
+        blocks = [self.channel.sample(block, source) for block in padded.split(_LABEL_BLOCK)]
+        return torch.cat(blocks)[: len(z)]
+
+    def _rho(self, like: Tensor = FLOAT64) -> Tensor:
+        """E x^2."""
+        mean, variance = self.prior._moments(like)
+        return mean.square() + variance
+
+    def _off_zero(self, V: Tensor) -> Tensor:
+        """A variance of the field that channels can divide by, even after exact recovery."""
+        return V + self._units.identity(torch.finfo(V.dtype).eps ** 2 * self._rho(V))
+
+    def _is_blind_at_zero(self) -> bool:
+        """Whether the estimate 0 is a fixed point of AMP, from which it needs a push."""
+        return self.prior._is_centred() and self.channel._is_even()
+
+    def _hides_sign(self) -> bool:
+        """Whether no amount of data can tell x from -x."""
+        return self.prior._is_even() and self.channel._is_even()
+
+
+def as_model(model: object) -> GLM:
+    if not isinstance(model, GLM):
+        raise TypeError(f"Expected a model such as GLM(prior, channel), got {model!r}.")
+    return model
+
+
+def as_device(device: torch.device | str | None) -> torch.device:
+    try:
+        chosen = torch.get_default_device() if device is None else torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"{device!r} is not a device; use 'cpu', 'cuda' or 'cuda:1'.") from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"Device '{chosen}' is not available: torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} GPUs. Use 'cpu', or install a CUDA build of torch."
+        )
+    return chosen

@@ -1,0 +1,123 @@
+"""A dense F, served by compiled kernels where they pay and by plain torch elsewhere."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchamp._operators._score_table import ScoreTable
+from torchamp._units import Units
+
+BACKENDS = ("auto", "torch", "numba")
+
+# Below this many entries a whole run takes less time than loading the kernels.
+_LARGE = 2**24
+# Beyond this many columns the BLAS, which also blocks for the cache, is the faster.
+_MOST_COLUMNS = 64
+# A tabulated score this close to the true one is within float32's rounding of omega.
+_TABLE_TOLERANCE = 1e-5
+_BLOCK_ENTRIES = 2**20
+
+
+class Dense:
+    """F of shape (M, N), shared by a batch, or (*batch, M, N)."""
+
+    def __init__(self, F: Tensor, units: Units, backend: str = "auto") -> None:
+        self.F, self.units, self.backend = F, units, backend
+
+    def multiply(self, a: Tensor) -> Tensor:
+        """F a."""
+        return self._product(a, transpose=False)
+
+    def multiply_transposed(self, g: Tensor) -> Tensor:
+        """F^T g."""
+        return self._product(g, transpose=True)
+
+    def sweep(
+        self,
+        a: Tensor,
+        offset: Tensor,
+        score: Callable[[Tensor], tuple[Tensor, Tensor]],
+        tabulate: Callable[[], ScoreTable | None],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """g, dg = score(F a - offset), and F^T g.
+
+        A row's score depends on that row alone. So, given a table of the score, a kernel can add
+        the row's share of F^T g while the row is still in the cache, and F is read only once.
+        """
+        fusable = self.F.dim() == 2 and a.dim() == 1 and self.F.dtype == torch.float32
+        table = tabulate() if fusable and self._is_compiled(a, offset) else None
+        if table is None or table.values.requires_grad:
+            g, dg = score(self.multiply(a) - offset)
+            return g, dg, self.multiply_transposed(g)
+
+        from torchamp._operators import _kernels
+
+        omega, tabulated, field = _kernels.sweep(self.F, a, offset, table)
+        g, dg = score(omega)
+        # The table is only a guess. Rows where it missed are put right, at the cost of rereading.
+        miss = g - tabulated
+        missed = miss.abs() > _TABLE_TOLERANCE * (g.abs() + g.square().mean().sqrt())
+        if missed.any():
+            field += _kernels.combine_rows(self.F, missed.nonzero()[:, 0], miss[missed][None])[0]
+        return g, dg, field
+
+    def entry_variance(self) -> Tensor:
+        """N times the mean square entry, for each matrix: 1 in the library's convention."""
+        return torch.linalg.vector_norm(self.F, dim=-1).square().mean(-1)
+
+    def multiply_squared(self, v: Tensor) -> Tensor:
+        """(F * F) v, a block of rows at a time, for v of shape (*batch, N, columns)."""
+        with _full_precision(self.F):
+            return torch.cat([block.square() @ v for block in self._blocks()], -2)
+
+    def column_variances(self) -> Tensor:
+        """The mean square entry of each column."""
+        total = torch.zeros_like(self.F[..., 0, :])
+        for block in self._blocks():
+            total += block.square().sum(-2)
+        return total / self.F.shape[-2]
+
+    def _blocks(self) -> tuple[Tensor, ...]:
+        rows = _BLOCK_ENTRIES * self.F.shape[-2] // max(self.F.numel(), 1)
+        return self.F.split(max(rows, 1), -2)
+
+    def _is_compiled(self, *operands: Tensor) -> bool:
+        F = self.F
+        wanted = self.backend == "numba" or (
+            self.backend == "auto" and F.shape[-2] * F.shape[-1] >= _LARGE
+        )
+        recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (F, *operands))
+        return wanted and F.device.type == "cpu" and self._is_row_major() and not recorded
+
+    def _is_row_major(self) -> bool:
+        return self.F[(0,) * (self.F.dim() - 2)].is_contiguous()
+
+    def _product(self, vectors: Tensor, transpose: bool) -> Tensor:
+        # With the vectors as rows, both products run along the memory of F.
+        rows = self.units.columns(vectors).mT
+        shape = rows.shape[:-1]
+        if self.F.dim() == 2:
+            rows = rows.reshape(-1, rows.shape[-1])  # a shared F is then read once for the batch
+        rows = rows.contiguous()
+
+        if self._is_compiled(rows) and rows.shape[-2] <= _MOST_COLUMNS:
+            from torchamp._operators import _kernels
+
+            kernel = _kernels.multiply_transposed if transpose else _kernels.multiply
+            pairs = zip(
+                self.F.reshape(-1, *self.F.shape[-2:]), rows.view(-1, *rows.shape[-2:]), strict=True
+            )
+            product = torch.stack([kernel(matrix, operand) for matrix, operand in pairs])
+        else:
+            with _full_precision(self.F):
+                product = rows @ (self.F if transpose else self.F.mT)
+        return self.units.vectors(product.reshape(*shape, product.shape[-1]).mT)
+
+
+def _full_precision(F: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Autocast would round the products to three digits."""
+    if torch.amp.is_autocast_available(F.device.type):
+        return torch.autocast(F.device.type, enabled=False)
+    return contextlib.nullcontext()

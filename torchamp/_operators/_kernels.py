@@ -1,0 +1,220 @@
+"""Numba kernels for products with a dense F on the CPU.
+
+A product is bound by reading F, so each kernel streams it once, four rows at a time, and serves up
+to four vectors from the same registers. Importing this module is slow; the operator does so late.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchamp._operators._score_table import ScoreTable
+
+# Reordering sums lets the loops vectorise. NaN and inf keep their meaning.
+_MATH = {"reassoc", "contract", "nsz"}
+_inline: Any = numba.njit(inline="always", fastmath=_MATH)
+# Numba's fallback thread pool aborts if two Python threads enter it.
+_LOCK = threading.Lock()
+
+
+def _kernel(function: Callable[..., None]) -> Any:
+    compile_with: Any = numba.njit
+    try:
+        return compile_with(parallel=True, fastmath=_MATH, nogil=True, cache=True)(function)
+    except RuntimeError:  # no writable folder for the cache
+        return compile_with(parallel=True, fastmath=_MATH, nogil=True)(function)
+
+
+def multiply(F: Tensor, vectors: Tensor) -> Tensor:
+    """vectors @ F^T, for vectors of shape (count, N)."""
+    out = F.new_empty(len(vectors), _padded(len(F)))
+    _launch(_multiply, F, torch.arange(len(F), device=F.device), vectors, out)
+    return out[:, : len(F)]
+
+
+def multiply_transposed(F: Tensor, vectors: Tensor) -> Tensor:
+    """vectors @ F, for vectors of shape (count, M)."""
+    return combine_rows(F, torch.arange(len(F), device=F.device), vectors)
+
+
+def combine_rows(F: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """weights @ F[rows], without gathering the rows."""
+    weights = torch.nn.functional.pad(weights, (0, _padded(len(rows)) - len(rows)))
+    shares = F.new_zeros(_threads(), len(weights), F.shape[1])
+    _launch(_combine_rows, F, rows, weights, shares)
+    return shares.sum(0)
+
+
+def sweep(F: Tensor, a: Tensor, offset: Tensor, table: ScoreTable) -> tuple[Tensor, Tensor, Tensor]:
+    """omega = F a - offset, its tabulated score g, and F^T g, in one read of F."""
+    omega, g = F.new_empty(len(F)), F.new_zeros(1, _padded(len(F)))
+    shares = F.new_zeros(_threads(), F.shape[1])
+    _launch(_sweep, F, torch.arange(len(F), device=F.device), a, offset, *table, omega, g, shares)
+    return omega, g[0, : len(F)], shares.sum(0)
+
+
+def _padded(count: int) -> int:
+    return -(-count // 4) * 4
+
+
+def _threads() -> int:
+    return min(torch.get_num_threads(), getattr(numba.config, "NUMBA_NUM_THREADS"))  # noqa: B009
+
+
+def _launch(kernel: Any, *tensors: Tensor) -> None:
+    arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
+    with _LOCK:
+        torch_threads, threads = torch.get_num_threads(), _threads()
+        numba.set_num_threads(threads)
+        # Numba's start-up resets the OpenMP thread count that it shares with torch.
+        if torch.get_num_threads() != torch_threads:
+            torch.set_num_threads(torch_threads)
+        kernel(threads, *arrays)
+
+
+@_inline
+def _share(count: int, thread: int, threads: int) -> tuple[int, int]:
+    """One thread's range of rows, in whole groups of four."""
+    groups = (count + 3) // 4
+    return 4 * (groups * thread // threads), 4 * (groups * (thread + 1) // threads)
+
+
+@_inline
+def _four_rows(F: Any, rows: Any, i: int) -> Any:
+    """Past the end, the last row repeats: its products are dropped and its weights are zero."""
+    last = len(rows) - 1
+    return (
+        F[rows[i]],
+        F[rows[min(i + 1, last)]],
+        F[rows[min(i + 2, last)]],
+        F[rows[min(i + 3, last)]],
+    )
+
+
+@_inline
+def _column(four: Any, j: int) -> Any:
+    return four[0][j], four[1][j], four[2][j], four[3][j]
+
+
+@_inline
+def _load(array: Any, c: int, i: int) -> Any:
+    return array[c, i], array[c, i + 1], array[c, i + 2], array[c, i + 3]
+
+
+@_inline
+def _store(array: Any, c: int, i: int, values: Any) -> None:
+    array[c, i], array[c, i + 1], array[c, i + 2], array[c, i + 3] = values
+
+
+@_inline
+def _add_scaled(sums: Any, f: Any, x: float) -> Any:
+    return sums[0] + f[0] * x, sums[1] + f[1] * x, sums[2] + f[2] * x, sums[3] + f[3] * x
+
+
+@_inline
+def _dot(w: Any, f: Any) -> float:
+    return w[0] * f[0] + w[1] * f[1] + w[2] * f[2] + w[3] * f[3]
+
+
+@_inline
+def _times_vector(four: Any, x: Any) -> Any:
+    zero = x.dtype.type(0)
+    sums = (zero, zero, zero, zero)
+    for j in range(len(x)):
+        sums = _add_scaled(sums, _column(four, j), x[j])
+    return sums
+
+
+@_inline
+def _accumulate(four: Any, weights: Any, out: Any) -> None:
+    for j in range(len(out)):
+        out[j] += _dot(weights, _column(four, j))
+
+
+@_kernel
+def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
+    tiled, zero = len(vectors) // 4 * 4, F.dtype.type(0)
+    for thread in numba.prange(threads):
+        first, stop = _share(len(rows), thread, threads)
+        for i in range(first, stop, 4):
+            four = _four_rows(F, rows, i)
+            for c in range(0, tiled, 4):
+                x0, x1, x2, x3 = vectors[c], vectors[c + 1], vectors[c + 2], vectors[c + 3]
+                s0 = s1 = s2 = s3 = (zero, zero, zero, zero)
+                for j in range(F.shape[1]):
+                    f = _column(four, j)
+                    s0, s1 = _add_scaled(s0, f, x0[j]), _add_scaled(s1, f, x1[j])
+                    s2, s3 = _add_scaled(s2, f, x2[j]), _add_scaled(s3, f, x3[j])
+                _store(out, c, i, s0)
+                _store(out, c + 1, i, s1)
+                _store(out, c + 2, i, s2)
+                _store(out, c + 3, i, s3)
+            for c in range(tiled, len(vectors)):
+                _store(out, c, i, _times_vector(four, vectors[c]))
+
+
+@_kernel
+def _combine_rows(threads: int, F: Any, rows: Any, weights: Any, shares: Any) -> None:
+    tiled = len(weights) // 4 * 4
+    for thread in numba.prange(threads):
+        first, stop = _share(len(rows), thread, threads)
+        out = shares[thread]
+        for i in range(first, stop, 4):
+            four = _four_rows(F, rows, i)
+            for c in range(0, tiled, 4):
+                o0, o1, o2, o3 = out[c], out[c + 1], out[c + 2], out[c + 3]
+                w0, w1 = _load(weights, c, i), _load(weights, c + 1, i)
+                w2, w3 = _load(weights, c + 2, i), _load(weights, c + 3, i)
+                for j in range(F.shape[1]):
+                    f = _column(four, j)
+                    o0[j] += _dot(w0, f)
+                    o1[j] += _dot(w1, f)
+                    o2[j] += _dot(w2, f)
+                    o3[j] += _dot(w3, f)
+            for c in range(tiled, len(weights)):
+                _accumulate(four, _load(weights, c, i), out[c])
+
+
+@_inline
+def _interpolate(knots: Any, values: Any, slopes: Any, x: float) -> float:
+    k = np.searchsorted(knots, x)
+    if k == 0 or k == len(knots):
+        end = min(k, len(knots) - 1)
+        return values[end] + slopes[end] * (x - knots[end])
+    width = np.float64(knots[k]) - knots[k - 1]
+    t, rise = (np.float64(x) - knots[k - 1]) / width, np.float64(values[k]) - values[k - 1]
+    bend = (1 - t) * (slopes[k - 1] * width - rise) - t * (slopes[k] * width - rise)
+    return values[k - 1] + t * (rise + (1 - t) * bend)
+
+
+@_kernel
+def _sweep(
+    threads: int,
+    F: Any,
+    rows: Any,
+    a: Any,
+    offset: Any,
+    knots: Any,
+    values: Any,
+    slopes: Any,
+    curve: Any,
+    origin: Any,
+    omega: Any,
+    g: Any,
+    shares: Any,
+) -> None:
+    for thread in numba.prange(threads):
+        first, stop = _share(len(rows), thread, threads)
+        for i in range(first, stop, 4):
+            four = _four_rows(F, rows, i)
+            products = _times_vector(four, a)
+            for row in range(i, min(i + 4, len(rows))):
+                omega[row] = products[row - i] - offset[row]
+                c = curve[row]
+                g[0, row] = _interpolate(knots, values[c], slopes[c], omega[row] - origin[row])
+            _accumulate(four, _load(g, 0, i), shares[thread])

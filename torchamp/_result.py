@@ -1,0 +1,68 @@
+"""What a run returns."""
+
+import dataclasses
+import enum
+from typing import Any
+
+from torch import Tensor
+
+from torchamp._data import as_inputs
+from torchamp._glm import GLM
+from torchamp._operators import Dense
+
+
+class Status(enum.Enum):
+    """How a run ended. Only CONVERGED vouches for the estimate and its variance."""
+
+    RUNNING = 0
+    """Seen only in the intermediate results of `iterate`."""
+    CONVERGED = 1
+    """The estimate stopped moving and passed the checks on fit and on F."""
+    MAX_STEPS = 2
+    """It was still moving at the last step."""
+    DIVERGED = 3
+    """It blew up. The result holds the last estimate before that."""
+    UNRELIABLE = 4
+    """It stopped moving but failed a check, which the warning names."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """The posterior as AMP sees it.
+
+    Attributes:
+        mean: the posterior mean of each weight, (*batch, N).
+        variance: its posterior variance, (*batch, N).
+        steps: steps taken: an int, or for a batch a NumPy array of shape `batch`.
+        status: a `Status`, or for a batch a NumPy array of them.
+        model: the model that the run assumed.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    steps: Any
+    status: Any
+    model: GLM = dataclasses.field(repr=False)
+
+    def predict(self, F: Any) -> Tensor:
+        """The posterior-mean label, (*batch, M), for new inputs (M, N) or (*batch, M, N)."""
+        return self.model.channel._label_moments(*self._field(F))[0]
+
+    def label_probabilities(self, F: Any) -> Tensor:
+        """The posterior probability of each of `model.channel.labels`, (*batch, M, labels)."""
+        return self.model.channel._label_probabilities(*self._field(F))
+
+    def _field(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """Posterior mean and variance of the teacher's field on each new input."""
+        units = self.model._units
+        F = as_inputs("F", inputs).to(self.mean)
+        *batch, n, _ = units.columns(self.mean).shape
+        if F.dim() < 2 or F.shape[-1] != n or (F.dim() > 2 and list(F.shape[:-2]) != batch):
+            allowed = f"(M, {n})" + (f" or ({', '.join(map(str, batch))}, M, {n})" if batch else "")
+            raise ValueError(
+                f"New inputs must have shape {allowed}, one row each; got {tuple(F.shape)}."
+            )
+        operator = Dense(F, units, "torch")
+        V = operator.multiply_squared(self.variance.reshape(*batch, n, -1))
+        V = V.reshape(*V.shape[:-1], *units.shape, *units.shape)
+        return operator.multiply(self.mean), self.model._off_zero(V)

@@ -1,0 +1,167 @@
+"""The one loop that runs every layer. It never looks inside the data."""
+
+import abc
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchamp._parameters import as_count, as_number
+from torchamp._result import Result, Status
+from torchamp._units import per_member
+
+State = TypeVar("State")
+
+_MAX_STEPS = 1000
+_TOLERANCE = {torch.float32: 3e-6, torch.float64: 1e-9}
+# Off the CPU, asking whether everyone has finished stalls the device, so ask less often.
+_STEPS_BETWEEN_SYNCS = 8
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """A run ended with a status other than CONVERGED."""
+
+
+class Layer(nn.Module, abc.ABC, Generic[State]):
+    """One step of an iteration. Its state is a frozen dataclass of tensors led by batch axes."""
+
+    @abc.abstractmethod
+    def init(self, data: Any) -> State: ...
+
+    @abc.abstractmethod
+    def forward(self, state: State, data: Any) -> State: ...
+
+    @abc.abstractmethod
+    def _change(self, old: State, new: State) -> Tensor:
+        """How far each member moved, relative to its size. Not finite if it diverged."""
+
+    @abc.abstractmethod
+    def _doubts(self, state: State, data: Any) -> dict[str, Tensor]:
+        """Reasons not to trust a final state, each with the members that it applies to."""
+
+    @abc.abstractmethod
+    def _result(self, state: State, steps: Any, status: Any) -> Result: ...
+
+
+def solve(
+    layer: Layer[Any],
+    data: Any,
+    *,
+    max_steps: int = _MAX_STEPS,
+    tol: float | None = None,
+    monitor: Callable[[Result], object] | None = None,
+) -> Result:
+    """Iterate `layer` on `data` until each member of the batch has converged or failed.
+
+    Args:
+        max_steps: the most steps to take.
+        tol: a member stops once a step moves its estimate by less than this, relative to the
+            estimate's size: by default 3e-6 in float32 and 1e-9 in float64. With 0 it never does.
+        monitor: called with the result of every step, such as a `Monitor`.
+
+    A run that fails says so in `Result.status` and with a `ConvergenceWarning`.
+    """
+    run = _Run(layer, data, max_steps, tol)
+    for _ in run.advance():
+        if monitor is not None:
+            monitor(run.result())
+    return run.result()
+
+
+def iterate(
+    layer: Layer[Any], data: Any, *, max_steps: int = _MAX_STEPS, tol: float | None = None
+) -> Iterator[Result]:
+    """Yield the result after each step. The last one is what `solve` returns.
+
+    >>> import torchamp as ta
+    >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
+    >>> _, data = model.sample(n=200, alpha=2.0, seed=0)
+    >>> [r.status.name for r in ta.iterate(ta.GAMP(model), data, max_steps=3, tol=0)]
+    ['RUNNING', 'RUNNING', 'MAX_STEPS']
+    """
+    run = _Run(layer, data, max_steps, tol)
+    return (run.result() for _ in run.advance())
+
+
+class _Run:
+    def __init__(self, layer: Layer[Any], data: Any, max_steps: int, tol: float | None) -> None:
+        if not isinstance(layer, Layer):
+            raise TypeError(f"Expected a layer such as GAMP(model), got {type(layer).__name__}.")
+        self.layer, self.data = layer, data
+        self.max_steps = as_count("max_steps", max_steps)
+        self.state = layer.init(data)
+        still = layer._change(self.state, self.state)
+        self.tol = _TOLERANCE[still.dtype] if tol is None else as_number("tol", tol, "[0, inf)")
+        self.steps = torch.zeros_like(still, dtype=torch.int64)
+        self.status = torch.full_like(self.steps, Status.RUNNING.value)
+
+    def advance(self) -> Iterator[None]:
+        interval = 1 if self.status.device.type == "cpu" else _STEPS_BETWEEN_SYNCS
+        for step in range(1, self.max_steps + 1):
+            last = step == self.max_steps
+            self._step(may_converge=last or self.tol > 0)
+            if last or (step % interval == 0 and not self._has(Status.RUNNING).any()):
+                self._conclude()
+                yield
+                return
+            yield
+
+    def result(self) -> Result:
+        steps, codes = self.steps.cpu().numpy(), self.status.cpu().numpy()
+        status = np.array(list(Status), dtype=object)[codes]
+        return self.layer._result(self.state, steps if steps.ndim else int(steps), status)
+
+    def _has(self, status: Status) -> Tensor:
+        return self.status == status.value
+
+    def _mark(self, members: Tensor, status: Status) -> None:
+        self.status = self.status.masked_fill(members, status.value)
+
+    def _step(self, may_converge: bool) -> None:
+        proposed = self.layer(self.state, self.data)
+        with torch.no_grad():
+            change = self.layer._change(self.state, proposed)
+        running = self._has(Status.RUNNING)
+        moving = running & change.isfinite()
+        self.state = select(moving, proposed, self.state)
+        self.steps = self.steps + running
+        self._mark(running & ~moving, Status.DIVERGED)
+        if may_converge:
+            self._mark(moving & (change <= self.tol), Status.CONVERGED)
+
+    @torch.no_grad()
+    def _conclude(self) -> None:
+        self._mark(self._has(Status.RUNNING), Status.MAX_STEPS)
+        # With tol = 0 the caller asked for this many steps, and a passing misfit is no news.
+        judged = ~self._has(Status.MAX_STEPS) | (self.tol > 0)
+        if not judged.any():
+            return
+        reasons = []
+        for reason, members in self.layer._doubts(self.state, self.data).items():
+            self._mark(members & self._has(Status.CONVERGED), Status.UNRELIABLE)
+            if (members & judged).any():
+                reasons.append(reason)
+
+        failed = self.status[judged & ~self._has(Status.CONVERGED)].tolist()
+        if failed:
+            counts = collections.Counter(Status(code).name for code in failed)
+            share = f" for {{}} of {self.status.numel()} instances" if self.status.dim() else ""
+            outcome = " and ".join(name + share.format(count) for name, count in counts.items())
+            advice = " ".join(reasons) or "Try more damping, or a larger max_steps or tol."
+            message = f"{type(self.layer).__name__} ended with status {outcome}. {advice}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=5)
+
+
+def select(condition: Tensor, chosen: Any, other: Any) -> Any:
+    """The state that is `chosen` for the members where `condition` holds, and `other` elsewhere."""
+    fields = {}
+    for field in dataclasses.fields(chosen):
+        first, second = getattr(chosen, field.name), getattr(other, field.name)
+        if first is not second:
+            fields[field.name] = torch.where(per_member(condition, first), first, second)
+    return dataclasses.replace(chosen, **fields)

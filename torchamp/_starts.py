@@ -1,0 +1,132 @@
+"""Where GAMP begins."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchamp._glm import GLM
+from torchamp._operators import Dense
+from torchamp._parameters import constant
+from torchamp._random import Stream, generator
+from torchamp._units import per_member
+
+STARTS = ("auto", "prior", "random", "spectral")
+
+
+class Start(NamedTuple):
+    mean: Tensor
+    variance: Tensor  # (*batch,), the same for every weight
+    score: Tensor | None = None  # the g that the mean was built from, if it depends on F
+
+
+class Starts:
+    """The starts for one data set. `scale` is N times the variance of F's entries, (*batch,)."""
+
+    def __init__(self, model: GLM, F: Dense, y: Tensor, scale: Tensor, seed: int) -> None:
+        self.model, self.F, self.y, self.scale, self.seed = model, F, y, scale, seed
+        self.m, self.n = F.F.shape[-2:]
+        self.shape = (*scale.shape, self.n, *model._units.shape)
+
+    def named(self, name: str) -> Start:
+        if name == "auto":
+            name = "spectral" if self.model._is_blind_at_zero() else "prior"
+        return {"prior": self.prior, "random": self.random, "spectral": self.spectral}[name]()
+
+    def prior(self) -> Start:
+        mean, variance = self.model.prior._moments(self.y)
+        return Start(mean.expand(self.shape), variance.expand_as(self.scale))
+
+    def random(self) -> Start:
+        mean, variance, _ = self.prior()
+        # A random direction has an overlap of about 1 / N with the teacher; claim little more.
+        size = min(10 / self.n, 0.1) * variance
+        return Start(mean + per_member(size.sqrt(), mean) * self._noise(), variance - size)
+
+    def spectral(self) -> Start:
+        """The leading eigenvector of AMP's own step, linearised around zero.
+
+        Power iteration yields the matching score too, so the Onsager term is right from the first
+        step, and the scale is set so that state evolution applies from there.
+        """
+        if not self.model._is_blind_at_zero():
+            raise ValueError(
+                "The spectral start is for an even channel, such as Door or Abs, with a prior of "
+                "mean zero. This model learns from the first step: use start='auto'."
+            )
+        rho, alpha = self.model._rho(self.y), self.m / self.n
+        V = (self.scale * rho)[..., None]
+        curvature = V * self.model.channel.score(self.y, torch.zeros_like(self.y), V)[1]
+        onsager = -alpha * curvature.mean(-1, keepdim=True)
+
+        mean, score = self._noise().expand(self.shape), torch.zeros_like(self.y)
+        for _ in range(self._power_steps()):
+            score = curvature * (self.F.multiply(mean) / V - score)
+            mean = rho * self.F.multiply_transposed(score) + onsager * mean
+            size = (mean.square().mean(-1, keepdim=True) + 1e-30).sqrt()
+            mean, score = mean / size, score / size
+
+        fraction = spectral_overlap(alpha, curvature.square().mean(-1), curvature.pow(3).mean(-1))
+        overlap = rho * fraction.clamp(min(1 / self.n, 0.1), 0.9)
+        size = overlap.sqrt()[..., None]
+        if not self.model._hides_sign():
+            size = size * self._likelier_sign(size * mean, rho - overlap, overlap)
+        return Start(size * mean, rho - overlap, size * score)
+
+    def chosen(self, mean: Tensor, variance: float | None) -> Start:
+        """The user's estimate. Its variance, unless given, is the one that best explains y."""
+        if mean.shape not in (self.shape, self.shape[self.scale.dim() :]):
+            raise ValueError(
+                f"start has shape {tuple(mean.shape)}, but these data need {self.shape}."
+            )
+        units, channel = self.model._units, self.model.channel
+        mean, rho = mean.to(self.y).expand(self.shape), self.model._rho(self.y)
+        # Discrete labels inform only through the samples within sqrt(V) of a kink: keep some.
+        lowest = 1e-8 if channel.labels is None else min((30 / self.m) ** 2, 0.01)
+        if variance is not None:
+            return Start(
+                mean, constant(variance, rho).clamp(min=lowest * rho).expand_as(self.scale)
+            )
+
+        omega = self.F.multiply(mean)
+        count = math.ceil(math.log2(4 / lowest))
+        candidates = rho * constant(tuple(lowest * 2**i for i in range(count + 1)), rho)
+        with torch.no_grad():
+            evidence = [
+                channel.log_partition(self.y, omega, units.identity(self.scale * v)).sum(-1)
+                for v in candidates
+            ]
+        return Start(mean, candidates.take(torch.stack(evidence).argmax(0)))
+
+    def _noise(self) -> Tensor:
+        """The same for every member and on every device, so that batching changes no result."""
+        shape = self.shape[self.scale.dim() :]
+        source = generator(self.seed, Stream.START)
+        return torch.randn(shape, generator=source, dtype=torch.float32, device="cpu").to(self.y)
+
+    @torch.no_grad()
+    def _power_steps(self) -> int:
+        """Enough to lift the teacher's direction from 1 / sqrt(N), judged from the model alone."""
+        channel, rho, source = self.model.channel, self.model._rho(), generator(0, Stream.PROBE)
+        z = rho.sqrt() * torch.special.ndtri((torch.arange(512, dtype=torch.float64) + 0.5) / 512)
+        curvature = rho * channel.score(channel.sample(z, source), torch.zeros_like(z), rho)[1]
+        growth = self.m / self.n * float(curvature.square().mean())
+        return math.ceil(math.log(1e4 * self.n) / math.log(max(growth, 1.2)))
+
+    def _likelier_sign(self, mean: Tensor, variance: Tensor, overlap: Tensor) -> Tensor:
+        """An eigenvector has no sign, but a lopsided prior prefers one."""
+        A = (overlap / (variance * (variance + overlap)))[..., None]
+        B = mean / variance[..., None]
+        odds = self.model.prior.log_partition(A, B) - self.model.prior.log_partition(A, -B)
+        return torch.where(odds.sum(-1, keepdim=True) < 0, -1.0, 1.0)
+
+
+def spectral_overlap(alpha: float, second: Tensor, third: Tensor) -> Tensor:
+    """m / rho of the spectral start, from the moments of d = rho dg(y, 0, rho).
+
+    Each linearised step multiplies the teacher's component by growth = alpha E d^2, and the
+    variance of the rest by the same factor, which settles their ratio when growth > 1.
+    """
+    excess = (alpha * second - 1).clamp(min=0)
+    return excess / (excess + (1 + third / second.clamp(min=1e-30)).clamp(min=1e-3))

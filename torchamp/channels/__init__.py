@@ -1,0 +1,9 @@
+"""Laws of a label y given the teacher's field z = F x."""
+
+from torchamp.channels._additive import Abs, Linear, ReLU
+from torchamp.channels._base import Channel
+from torchamp.channels._custom import Custom
+from torchamp.channels._logistic import Logistic
+from torchamp.channels._thresholds import Door, Sign
+
+__all__ = ["Abs", "Channel", "Custom", "Door", "Linear", "Logistic", "ReLU", "Sign"]

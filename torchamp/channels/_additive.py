@@ -1,0 +1,137 @@
+"""Channels y = activation(z) + sqrt(noise) w."""
+
+import abc
+
+import torch
+from torch import Tensor
+
+from torchamp._normal import cdf, log_density, truncated
+from torchamp._parameters import Parameter, as_noise, constant, is_zero
+from torchamp._random import normal_like
+from torchamp.channels._base import JointChannel
+from torchamp.channels._evidence import Evidence, gaussian, probit, sign_of
+
+
+class Additive(JointChannel):
+    def __init__(self, noise: Parameter = 0.0) -> None:
+        super().__init__()
+        self.noise = as_noise(noise)
+
+    @abc.abstractmethod
+    def _activation(self, z: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _activation_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    @property
+    def _atoms(self) -> tuple[float, ...]:
+        """Labels that carry mass. There `log_partition` is a probability, not a density."""
+        return ()
+
+    def sample(self, z: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        return self._activation(z) + constant(self.noise, z).sqrt() * normal_like(z, generator)
+
+    def _label_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = self._activation_moments(omega, V)
+        return mean, variance + constant(self.noise, omega)
+
+
+class Linear(Additive):
+    """y = z + sqrt(noise) w: regression and compressed sensing.
+
+    >>> Linear(noise=1.0).score(torch.tensor(2.0), torch.tensor(0.0), torch.tensor(1.0))
+    (tensor(1.), tensor(-0.5000))
+    """
+
+    def _activation(self, z: Tensor) -> Tensor:
+        return z
+
+    def _activation_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.broadcast_tensors(omega, V)
+
+    def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        return gaussian(y, omega, V + constant(self.noise, omega))
+
+
+class Rectifier(Additive):
+    """An activation that is z for z > 0, and is never negative."""
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return (0.0,)
+
+    def _positive_part(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        """What z > 0 contributes to Z_out, when there is noise."""
+        noise = constant(self.noise, omega)
+        scale = ((V + noise) * V).rsqrt() * noise.rsqrt()
+        inside = probit(scale * (noise * omega + V * y), scale * noise)
+        return gaussian(y, omega, V + noise).times(inside)
+
+    def _check_labels(self, y: Tensor) -> None:
+        if is_zero(self.noise):
+            self._refuse(y, y < 0, "Without noise no label is negative; set noise > 0")
+
+
+class Abs(Rectifier):
+    """y = |z| + sqrt(noise) w: real phase retrieval.
+
+    >>> Abs().sample(torch.tensor([-2.0, 0.5]))
+    tensor([2.0000, 0.5000])
+    """
+
+    def _activation(self, z: Tensor) -> Tensor:
+        return z.abs()
+
+    def _activation_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        distance, deviation = omega.abs(), V.sqrt()
+        # E|z| exceeds |omega| by twice the mean of the part that crosses zero.
+        crossing = truncated(-distance / deviation)
+        excess = 2 * deviation * crossing.log_mass.exp() * crossing.mean
+        return distance + excess, V - excess * (2 * distance + excess)
+
+    def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        side = sign_of(omega)
+        distance = side * omega
+        if not is_zero(self.noise):
+            mirrored = self._positive_part(y, -distance, V).reflected(-torch.ones_like(side))
+            return self._positive_part(y, distance, V).plus(mirrored).reflected(side)
+        odds = 2 * y * distance / V
+        wrong, right = torch.sigmoid(-odds), torch.sigmoid(odds)
+        # Two forms of y tanh(odds / 2) - distance: the first cancels when the odds are small.
+        pull = torch.where(
+            odds > 1, (y - distance) - 2 * y * wrong, y * torch.tanh(0.5 * odds) - distance
+        )
+        return Evidence(
+            log_density(y - distance, V) - right.log(),
+            side * pull / V,
+            ((2 * y * wrong / V) * (2 * y * right) - 1) / V,
+        )
+
+
+class ReLU(Rectifier):
+    """y = max(z, 0) + sqrt(noise) w.
+
+    >>> ReLU().sample(torch.tensor([-2.0, 0.5]))
+    tensor([0.0000, 0.5000])
+    """
+
+    @property
+    def _atoms(self) -> tuple[float, ...]:
+        return (0.0,) if is_zero(self.noise) else ()
+
+    def _activation(self, z: Tensor) -> Tensor:
+        return z.relu()
+
+    def _activation_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        u = omega * V.rsqrt()
+        active = truncated(u)
+        mass = active.log_mass.exp()
+        variance = mass * (active.variance + (cdf(-u) * active.mean) * active.mean)
+        return V.sqrt() * mass * active.mean, V * variance
+
+    def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        inactive = probit(-omega * V.rsqrt(), -V.rsqrt())
+        if is_zero(self.noise):
+            return gaussian(y, omega, V).where(y > 0, inactive)
+        inactive = inactive.scaled(log_density(y, constant(self.noise, omega)))
+        return self._positive_part(y, omega, V).plus(inactive)

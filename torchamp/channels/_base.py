@@ -1,0 +1,132 @@
+"""What AMP and theory ask of a channel."""
+
+import abc
+
+import torch
+from torch import Tensor, nn
+
+from torchamp._parameters import as_tensors, constant, describe
+from torchamp._random import Stream, generator, uniform_like
+from torchamp.channels._continuous import label_moments
+from torchamp.channels._evidence import Evidence
+
+
+class Channel(nn.Module, abc.ABC):
+    """The law P_out(y | z) of a label, seen through Z_out = E P_out(y | omega + sqrt(V) w).
+
+    `Custom` is the short way to a new channel. Subclass this one when you know Z_out in closed
+    form: AMP needs only `score`, and everything else follows from `log_partition` (with `sample`,
+    for continuous labels). Run `torchamp.checks` on the result.
+
+    Attributes:
+        labels: every possible label, or None for continuous ones.
+        kinks: the values of z where P_out jumps, has a corner or changes quickly.
+    """
+
+    labels: tuple[float, ...] | None = None
+    # The smallest V, relative to the variance of z, at which the score is still accurate.
+    _smallest_variance = 0.0
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return ()
+
+    @abc.abstractmethod
+    def score(self, y: Tensor, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        """g = d ln Z_out / d omega and dg = d g / d omega.
+
+        y, omega and V > 0 broadcast against each other, and both results have their common shape.
+        """
+
+    def log_partition(self, y: Tensor, omega: Tensor, V: Tensor) -> Tensor:
+        """ln Z_out, with shapes as in `score`."""
+        raise NotImplementedError(
+            f"Define {type(self).__name__}.log_partition(y, omega, V) for theory and predictions."
+        )
+
+    def sample(self, z: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """One label for each field. The generator must be on the device of z."""
+        if self.labels is None:
+            raise NotImplementedError(
+                f"Define {type(self).__name__}.sample(z, generator) to draw continuous labels."
+            )
+        labels = constant(self.labels, z)
+        cumulative = self._log_likelihood(labels, z[..., None]).softmax(-1).cumsum(-1)[..., :-1]
+        return labels[(uniform_like(z, generator)[..., None] >= cumulative).sum(-1)]
+
+    def extra_repr(self) -> str:
+        return describe(self)
+
+    def _log_likelihood(self, y: Tensor, z: Tensor) -> Tensor:
+        """ln P_out(y | z), which is ln Z_out as V vanishes."""
+        return self.log_partition(y, z, constant(torch.finfo(z.dtype).eps ** 2, z))
+
+    def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        return Evidence(self.log_partition(y, omega, V), *self.score(y, omega, V))
+
+    def _label_probabilities(self, omega: Tensor, V: Tensor) -> Tensor:
+        """Z_out for each label, along a new last axis."""
+        if self.labels is None:
+            raise TypeError(
+                f"{self} has continuous labels, so no label has a probability. "
+                "Use predict for the posterior-mean label."
+            )
+        labels = constant(self.labels, omega)
+        return self.log_partition(labels, omega[..., None], V[..., None]).softmax(-1)
+
+    def _label_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and variance of the label when z ~ N(omega, V)."""
+        if self.labels is None:
+            return label_moments(self, omega, V)
+        labels, probs = constant(self.labels, omega), self._label_probabilities(omega, V)
+        mean = (probs * labels).sum(-1)
+        return mean, (probs * (labels - mean[..., None]).square()).sum(-1)
+
+    def _check_labels(self, y: Tensor) -> None:
+        """Raise if some label could not have come from this channel."""
+        if self.labels is not None:
+            remedy = f"Its labels are {self.labels}"
+            if self.labels == (-1.0, 1.0) and bool(((y == 0) | (y == 1)).all()):
+                remedy += "; for labels 0 and 1, pass 2 * y - 1"
+            self._refuse(y, ~torch.isin(y, constant(self.labels, y)), remedy)
+
+    def _refuse(self, y: Tensor, impossible: Tensor, remedy: str) -> None:
+        if impossible.any():
+            index = impossible.nonzero()[0].tolist()
+            raise ValueError(
+                f"y{index} = {y[tuple(index)].item():g} is an impossible label for {self} "
+                f"({int(impossible.sum())} such labels in all). {remedy}."
+            )
+
+    def _probe_labels(self) -> Tensor:
+        """A few possible labels, in float64."""
+        if self.labels is not None:
+            return torch.tensor(self.labels, dtype=torch.float64)
+        z = torch.linspace(-1.7, 2.1, 8, dtype=torch.float64)
+        try:
+            return self.sample(z, generator(0, Stream.PROBE))
+        except NotImplementedError:
+            return z.abs()
+
+    @torch.no_grad()
+    def _is_even(self) -> bool:
+        """Whether z and -z give the same labels."""
+        omega = torch.tensor([[0.0], [0.13], [0.61], [1.57]], dtype=torch.float64)
+        y, V = self._probe_labels(), constant(0.5, omega)
+        forward, backward = self.score(y, omega, V)[0], self.score(y, -omega, V)[0]
+        return bool((forward + backward).abs().max() <= 1e-7 * forward.abs().max())
+
+
+class JointChannel(Channel):
+    """A channel that gets ln Z_out and its derivatives from one computation."""
+
+    @abc.abstractmethod
+    def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence: ...
+
+    def score(self, y: Tensor, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        omega, y, V = as_tensors(omega, y, V)
+        return self._evidence(y, omega, V)[1:]
+
+    def log_partition(self, y: Tensor, omega: Tensor, V: Tensor) -> Tensor:
+        omega, y, V = as_tensors(omega, y, V)
+        return self._evidence(y, omega, V).log_z

@@ -1,0 +1,79 @@
+"""Where the continuous labels of a user's channel fall, found from its sampler."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from torchamp._normal import gauss_legendre
+from torchamp._parameters import constant
+from torchamp._random import Stream, generator
+
+if TYPE_CHECKING:
+    from torchamp.channels._base import Channel
+
+_DRAWS = 128
+_TABLE_SIZE = 1025
+_BULK = 8.5  # standard deviations
+
+
+@torch.no_grad()
+def label_edges(channel: "Channel", omega: Tensor, V: Tensor) -> Tensor:
+    """Panel edges, (rows, edges), that cover the law of y when z ~ N(omega, V), tails included."""
+    source = generator(0, Stream.PROBE)
+    levels = (torch.arange(_DRAWS, dtype=torch.float64) + 0.5) / _DRAWS
+    z = omega[:, None] + V.sqrt()[:, None] * torch.special.ndtri(levels)
+    draws = channel.sample(z, source).sort(-1).values
+    lowest, median, highest = draws[:, :1], draws[:, _DRAWS // 2, None], draws[:, -1:]
+    reach = constant((0.0, 2.0, 10.0), omega)
+    below = lowest - (median - lowest) * reach.flip(0)
+    above = highest + (highest - median) * reach
+
+    # A likelihood for positive labels need not make sense for negative ones.
+    wide = channel.sample(torch.linspace(-6, 6, 4096, dtype=torch.float64), source)
+    if (wide == wide.round()).all():
+        raise ValueError(
+            f"{channel} draws whole numbers, which have no density. List them instead, "
+            "as in labels=range(40)."
+        )
+    if (wide >= 0).all() and (draws >= 0).all():
+        below = below.clamp(min=0)
+    return torch.cat([below, median, above], -1)
+
+
+@torch.no_grad()
+def label_moments(channel: "Channel", omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and variance of y when z ~ N(omega, V), from a table of its moments given z."""
+    omega, V = torch.broadcast_tensors(omega, V)
+    centre, deviation = (t.double().cpu().reshape(-1, 1, 1) for t in (omega, V.sqrt()))
+    limit = float((centre.abs() + _BULK * deviation).max()) + 1e-6
+    table = _moments_given_z(
+        channel, torch.linspace(-limit, limit, _TABLE_SIZE, dtype=centre.dtype)
+    )
+
+    cuts = constant((-math.inf, *channel.kinks, math.inf), centre)[:, None]
+    edges = ((cuts - centre) / deviation.clamp(min=1e-150)).clamp(-_BULK, _BULK)
+    nodes, weights = gauss_legendre(40, centre)
+    t = torch.lerp(edges[:, :-1], edges[:, 1:], nodes)
+    posterior = (edges.diff(dim=1) * weights * torch.exp(-0.5 * t.square())).flatten(1)
+    posterior /= posterior.sum(-1, keepdim=True)
+
+    position = ((centre + deviation * t).flatten(1) / limit + 1) * (_TABLE_SIZE - 1) / 2
+    cell = position.long().clamp(0, _TABLE_SIZE - 2)
+    means, variances = torch.lerp(table[:, cell], table[:, cell + 1], position - cell)
+    mean = (posterior * means).sum(-1)
+    variance = (posterior * (variances + (means - mean[:, None]).square())).sum(-1)
+    return mean.view(omega.shape).to(omega), variance.view(omega.shape).to(omega)
+
+
+def _moments_given_z(channel: "Channel", z: Tensor) -> Tensor:
+    edges = label_edges(channel, z, torch.zeros_like(z))[..., None]
+    nodes, weights = gauss_legendre(24, z)
+    y = torch.lerp(edges[:, :-1], edges[:, 1:], nodes).flatten(1)
+    log_weights = (edges.diff(dim=1) * weights).flatten(1).log()
+    posterior = (
+        (log_weights + channel._log_likelihood(y, z[:, None])).nan_to_num(-math.inf).softmax(-1)
+    )
+    mean = (posterior * y).sum(-1)
+    return torch.stack([mean, (posterior * (y - mean[:, None]).square()).sum(-1)])

@@ -1,0 +1,80 @@
+"""Integrating an arbitrary likelihood against a Gaussian, with no branch on the data.
+
+The line is cut at the kinks. On each piece a coarse search, then a few rounds of zooming, find the
+stretch that holds the mass, be it a narrow peak or far out in a tail. Gauss-Legendre does the rest.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchamp._normal import LOG_SQRT_2PI, gauss_legendre
+from torchamp._parameters import constant
+from torchamp.channels._evidence import Evidence
+
+# Stands in for a log-likelihood of -inf, which would turn differences into NaN.
+IMPOSSIBLE = -1e30
+
+_REACH = (1.5, 3.0, 6.0, 10.0, 30.0, 200.0, 2e3, 3e4, 1e6)
+_SEARCH = (*(-r for r in reversed(_REACH)), 0.0, *_REACH)
+_ZOOM = tuple(i / 15 for i in range(16))
+_ZOOM_ROUNDS = 4
+_NODES = 64
+_NEGLIGIBLE = 40.0  # nats below the peak
+
+
+def smooth(
+    log_likelihood: Callable[[Tensor, Tensor], Tensor],
+    y: Tensor,
+    omega: Tensor,
+    V: Tensor,
+    kinks: Tensor,
+) -> Evidence:
+    """Evidence for y, omega and V of shape (rows,), with sorted kinks of shape (rows, kinks)."""
+    y, omega, deviation = y[:, None, None], omega[:, None, None], V.sqrt()[:, None, None]
+    centre, unit = omega.detach(), deviation.detach()
+
+    # The likelihood at a kink belongs to one side only, so stay just clear of it.
+    margin = 1e-15 * kinks.abs() + 1e-300
+    infinity = kinks.new_full((len(kinks), 1), torch.inf)
+    low = torch.cat([-infinity, kinks + margin], -1)[..., None]
+    high = torch.cat([kinks - margin, infinity], -1)[..., None].clamp(min=low)
+
+    # Positions count standard deviations from the piece's nearest point to omega.
+    anchor = centre.clamp(low, high)
+    anchor_t = (anchor - centre) / unit
+
+    def likelihood_at(position: Tensor) -> Tensor:
+        z = torch.addcmul(anchor, unit, position).clamp_(low, high)
+        return log_likelihood(y, z).nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE)
+
+    with torch.no_grad():
+        grid = constant(_SEARCH, y).clamp((low - anchor) / unit, (high - anchor) / unit)
+        for _ in range(_ZOOM_ROUNDS + 1):
+            height = likelihood_at(grid) - grid * (anchor_t + 0.5 * grid)
+            left, right = _stretch_with_mass(grid, height)
+            grid = torch.lerp(left, right, constant(_ZOOM, y))
+
+    nodes, weights = gauss_legendre(_NODES, y)
+    position = torch.lerp(left, right, nodes)
+    # The nodes stay put in z, so gradients in omega and V come from the Gaussian alone.
+    t = (anchor_t + position) * (unit / deviation) + (centre - omega) / deviation
+    log_width = ((right - left).clamp(min=1e-300) * (unit / deviation)).log()
+    log_terms = (likelihood_at(position) - 0.5 * t.square() + log_width + weights.log()).flatten(1)
+
+    t, posterior = t.flatten(1), log_terms.softmax(-1)
+    mean = (posterior * t).sum(-1)
+    variance = (posterior * (t - mean[:, None]).square()).sum(-1)
+    return Evidence(log_terms.logsumexp(-1) - LOG_SQRT_2PI, mean * V.rsqrt(), (variance - 1) / V)
+
+
+def _stretch_with_mass(grid: Tensor, height: Tensor) -> tuple[Tensor, Tensor]:
+    """The grid points on either side of all those where the integrand matters."""
+    matters = height >= height.amax(-1, keepdim=True) - _NEGLIGIBLE
+    before = torch.cat([grid[..., :1], grid[..., :-1]], -1)
+    after = torch.cat([grid[..., 1:], grid[..., -1:]], -1)
+    return (
+        torch.where(matters, before, torch.inf).amin(-1, keepdim=True),
+        torch.where(matters, after, -torch.inf).amax(-1, keepdim=True),
+    )

@@ -1,0 +1,166 @@
+"""Tests that any prior or channel must pass, for running on your own.
+
+Each returns the discrepancy that it found in each identity, and raises AssertionError, naming the
+identities that failed, if one is too large.
+
+>>> import torchamp as ta
+>>> max(check_derivatives(ta.channels.Door()).values()) < 1e-7
+True
+>>> max(check_nishimori(ta.priors.Laplace()).values()) < 5
+True
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchamp._parameters import as_count
+from torchamp._random import Stream, generator
+from torchamp.channels import Channel
+from torchamp.priors import Prior
+
+__all__ = ["check_derivatives", "check_nishimori"]
+
+# The share of the variance that is still unknown: early, midway and late in learning.
+_STAGES = (0.9, 0.3, 0.02)
+
+
+@torch.no_grad()
+def check_derivatives(
+    part: Prior | Channel, *, tolerance: float = 1e-5, seed: int = 0
+) -> dict[str, float]:
+    """Compare `denoise` or `score` with finite differences, of itself and of `log_partition`.
+
+    Discrepancies are relative. Identities that need `log_partition` are skipped if there is none.
+    """
+    source = generator(seed, Stream.PROBE)
+    found: dict[str, float] = {}
+    for unknown in _STAGES:
+        if isinstance(part, Prior):
+            pairs = _prior_derivatives(part, unknown, source)
+        else:
+            pairs = _channel_derivatives(_as_channel(part), unknown, source)
+        for name, (claimed, expected) in pairs.items():
+            error = (claimed - expected).abs().max() / (expected.abs().max() + 1e-3)
+            found[name] = max(found.get(name, 0.0), float(error.nan_to_num(math.inf)))
+    advice = "Check the formulas; for a Custom channel, check that every kink is declared."
+    return _verdict(part, found, tolerance, "relative error", advice)
+
+
+@torch.no_grad()
+def check_nishimori(
+    part: Prior | Channel, *, samples: int = 20_000, seed: int = 0
+) -> dict[str, float]:
+    """Check that `sample` draws from the law that `denoise` or `score` assumes.
+
+    If it does, the teacher is distributed like a sample from the posterior, which makes several
+    averages vanish. Discrepancies are in standard errors, and 5 or more fail.
+    """
+    source, samples = generator(seed, Stream.PROBE), as_count("samples", samples, 1000)
+    found: dict[str, float] = {}
+    for unknown in _STAGES:
+        if isinstance(part, Prior):
+            x, A, B = _observe_weights(part, unknown, samples, source)
+            a, v = part.denoise(A, B)
+            sides = {
+                "E a = E x": (a, x),
+                "E a x = E a^2": (a * x, a * a),
+                "E v = E (x - a)^2": (v, (x - a).square()),
+            }
+            scale = x.square().mean()
+        else:
+            y, omega, V, z = _observe_fields(_as_channel(part), unknown, samples, source)
+            g, dg = part.score(y, omega, V)
+            sides = {
+                "E g = 0": (g, 0 * g),
+                "E g^2 = -E dg": (g * g, -dg),
+                "E g (z - omega) = V E g^2": (g * (z - omega), V * g * g),
+            }
+            scale = torch.ones(())
+        for name, (left, right) in sides.items():
+            # Events too rare to have been drawn still count towards the error.
+            error = (left - right).std() / math.sqrt(samples) + scale / samples
+            score = ((left - right).mean() / error).abs().nan_to_num(math.inf)
+            found[name] = max(found.get(name, 0.0), float(score))
+    advice = "Its sampler and its formulas describe different laws."
+    return _verdict(part, found, 5.0, "standard errors", advice)
+
+
+def _as_channel(part: object) -> Channel:
+    if not isinstance(part, Channel):
+        raise TypeError(f"Expected a prior or a channel, got {part!r}.")
+    return part
+
+
+def _verdict(
+    part: object, found: dict[str, float], limit: float, unit: str, advice: str
+) -> dict[str, float]:
+    failed = [f"{name} ({unit}: {value:.2g})" for name, value in found.items() if value >= limit]
+    if failed:
+        raise AssertionError(f"{part} violates {'; '.join(failed)}. {advice}")
+    return found
+
+
+def _normal(source: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=source, dtype=torch.float64)
+
+
+def _observe_weights(
+    prior: Prior, unknown: float, count: int, source: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    A = (1 / unknown - 1) / prior._moments()[1]
+    x = prior.sample((count,), source)
+    return x, A, A * x + A.sqrt() * _normal(source, count)
+
+
+def _observe_fields(
+    channel: Channel, unknown: float, count: int, source: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    omega = math.sqrt(1 - unknown) * _normal(source, count)
+    z = omega + math.sqrt(unknown) * _normal(source, count)
+    return channel.sample(z, source), omega, torch.tensor(unknown, dtype=torch.float64), z
+
+
+def _slope(function: Callable[[Tensor], Tensor], x: Tensor, step: Tensor | float) -> Tensor:
+    """A central difference of fourth order."""
+    near, far = (function(x + k * step) - function(x - k * step) for k in (1, 2))
+    return (8 * near - far) / (12 * step)
+
+
+def _prior_derivatives(
+    prior: Prior, unknown: float, source: torch.Generator
+) -> dict[str, tuple[Tensor, Tensor]]:
+    variance = prior._moments()[1]
+    A = (1 / unknown - 1) / variance
+    B = (A * (1 + A * variance)).sqrt() * _normal(source, 200)
+    a, v = prior.denoise(A, B)
+    step, zero = 1e-3 / variance.sqrt(), torch.zeros_like(A)
+    pairs = {"v = da/dB": (v, _slope(lambda B: prior.denoise(A, B)[0], B, 0.1 * step))}
+    with contextlib.suppress(NotImplementedError):
+        pairs["a = d ln Z/dB"] = a, _slope(lambda B: prior.log_partition(A, B), B, step)
+        in_A = _slope(lambda A: prior.log_partition(A, B), A, 1e-4 * A)
+        pairs["v + a^2 = -2 d ln Z/dA"] = v + a * a, -2 * in_A
+        pairs["Z(0, 0) = 1"] = prior.log_partition(zero, zero).exp(), zero + 1
+    return pairs
+
+
+def _channel_derivatives(
+    channel: Channel, unknown: float, source: torch.Generator
+) -> dict[str, tuple[Tensor, Tensor]]:
+    y, omega, V, _ = _observe_fields(channel, unknown, 200, source)
+    g, dg = channel.score(y, omega, V)
+    step = 1e-3 * math.sqrt(unknown)
+    pairs = {"dg = d g/d omega": (dg, _slope(lambda w: channel.score(y, w, V)[0], omega, step))}
+    with contextlib.suppress(NotImplementedError):
+        in_omega = _slope(lambda w: channel.log_partition(y, w, V), omega, step)
+        in_V = _slope(lambda V: channel.log_partition(y, omega, V), V, 1e-3 * V)
+        pairs["g = d ln Z/d omega"] = g, in_omega
+        pairs["dg + g^2 = 2 d ln Z/dV"] = dg + g * g, 2 * in_V
+        if channel.labels is not None:
+            labels = channel._probe_labels()[:, None]
+            total = channel.log_partition(labels, omega, V).exp().sum(0)
+            pairs["sum over y of Z = 1"] = total, torch.ones_like(total)
+    return pairs

@@ -1,0 +1,41 @@
+"""How close an estimate is to the teacher, up to what the model cannot tell apart.
+
+Estimates and teachers have shape (*batch, N), and each function returns one value per member.
+
+>>> import torch, torchamp as ta
+>>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Abs())
+>>> teacher = torch.tensor([1.0, -2.0])
+>>> mse(model, -teacher, teacher)
+tensor(0.)
+"""
+
+import torch
+from torch import Tensor
+
+from torchamp._glm import GLM, as_model
+
+__all__ = ["align", "mse", "overlap"]
+
+
+def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
+    """The estimate, moved by the symmetry of the model that brings it closest to the teacher."""
+    shared = min(estimate.dim(), teacher.dim())
+    if shared == 0 or estimate.shape[-shared:] != teacher.shape[-shared:]:
+        raise ValueError(
+            f"The estimate has shape {tuple(estimate.shape)} and the teacher "
+            f"{tuple(teacher.shape)}; they must match."
+        )
+    if not as_model(model)._hides_sign():
+        return estimate
+    return torch.where((estimate * teacher).sum(-1, keepdim=True) < 0, -estimate, estimate)
+
+
+def mse(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
+    """The mean squared error per weight, after aligning."""
+    return model._units.mean_square(align(model, estimate, teacher) - teacher)
+
+
+def overlap(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
+    """estimate . teacher / N, after aligning. It is not normalised."""
+    units = model._units
+    return units.gram(align(model, estimate, teacher), teacher).squeeze(-1 - 2 * len(units.shape))

@@ -1,0 +1,176 @@
+"""Mixtures of Gaussians. An atom is a component with no variance, so one formula serves all."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchamp._normal import log_density
+from torchamp._parameters import (
+    FLOAT64,
+    Parameter,
+    as_floats,
+    as_parameter,
+    as_probabilities,
+    as_tensors,
+    constant,
+)
+from torchamp.priors._base import Prior
+
+
+class _Mixture(Prior):
+    _largest_precision = 1e16
+
+    def _components(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Probabilities, means and variances, each of shape (components,)."""
+        raise NotImplementedError
+
+    def _posterior(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """A centre, then each component's log weight, mean and variance along a leading axis.
+
+        The weights are those of x - centre in the field B - A centre. Taking the centre near
+        B / A removes the terms of order A that would otherwise have to cancel.
+        """
+        probs, means, variances = self._components(B)
+        spread = (probs * (variances + means.square())).sum()
+        centre = B * spread / (1 + A * spread)
+        field = centre / spread
+        axis = (-1, *[1] * centre.dim())
+        probs, means, variances = probs.view(axis), means.view(axis), variances.view(axis)
+
+        offset = means - centre
+        shrink = 1 / (1 + A * variances)
+        exponent = field * (field * variances + 2 * offset) - A * offset.square()
+        log_weights = probs.log() + 0.5 * (shrink * exponent - torch.log1p(A * variances))
+        return centre, log_weights, shrink * (means + variances * B), shrink * variances
+
+    def denoise(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+        _, log_weights, means, variances = self._posterior(*as_tensors(A, B))
+        weights = log_weights.softmax(0)
+        mean = (weights * means).sum(0)
+        return mean, (weights * (variances + (means - mean).square())).sum(0)
+
+    def log_partition(self, A: Tensor, B: Tensor) -> Tensor:
+        A, B = as_tensors(A, B)
+        centre, log_weights, _, _ = self._posterior(A, B)
+        return log_weights.logsumexp(0) + centre * (B - 0.5 * A * centre)
+
+    def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
+        probs, means, variances = (part.detach() for part in self._components(FLOAT64))
+        uniform = torch.rand(tuple(shape), generator=generator, dtype=torch.float64)
+        chosen = torch.bucketize(uniform, probs.cumsum(0)[:-1], right=True)
+        normal = torch.randn(tuple(shape), generator=generator, dtype=torch.float64)
+        return means[chosen] + variances[chosen].sqrt() * normal
+
+    def _log_marginal(self, A: Tensor, B: Tensor) -> Tensor:
+        probs, means, variances = self._components(B)
+        terms = log_density((B / A)[..., None] - means, variances + 1 / A[..., None])
+        return (probs.log() + terms).logsumexp(-1)
+
+    def _landmarks(self) -> list[tuple[float, float]]:
+        _, means, variances = self._components(FLOAT64)
+        return list(zip(means.tolist(), variances.tolist(), strict=True))
+
+
+class GaussianMixture(_Mixture):
+    """P_X = sum_c probs[c] N(means[c], variances[c]). A variance of 0 makes an atom.
+
+    >>> GaussianMixture(means=[-1, 1], variances=[0.1, 0.1], probs=[0.5, 0.5]).sample([3]).shape
+    torch.Size([3])
+    """
+
+    def __init__(
+        self, means: Sequence[float], variances: Sequence[float], probs: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.means = as_floats("means", means)
+        self.variances = as_floats("variances", variances)
+        if len(self.variances) != len(self.means) or any(v < 0 for v in self.variances):
+            raise ValueError(
+                f"variances must hold one non-negative number for each of the "
+                f"{len(self.means)} means, got {self.variances}."
+            )
+        self.probs = as_probabilities("probs", probs, len(self.means))
+        rows = [r for r in zip(self.probs, self.means, self.variances, strict=True) if r[0] > 0]
+        self._table = tuple(zip(*rows, strict=True))
+        if len(set(self._table[1])) == 1 and not any(self._table[2]):
+            raise ValueError(
+                "This prior allows a single value, so there is nothing to learn. "
+                "Give positive probability to at least two values."
+            )
+
+    def _components(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probs, means, variances = (constant(column, like) for column in self._table)
+        return probs, means, variances
+
+
+class Discrete(GaussianMixture):
+    """x = values[c] with probability probs[c].
+
+    >>> Discrete([-1, 0, 1], [0.1, 0.8, 0.1])
+    Discrete(values=(-1.0, 0.0, 1.0), probs=(0.1, 0.8, 0.1))
+    """
+
+    def __init__(self, values: Sequence[float], probs: Sequence[float]) -> None:
+        atoms = as_floats("values", values)
+        super().__init__(atoms, [0.0] * len(atoms), probs)
+        self.values = atoms
+
+
+class Rademacher(Discrete):
+    """x = -1 or 1 with equal probability, so that the posterior mean is tanh(B).
+
+    >>> Rademacher().denoise(torch.tensor(1.0), torch.tensor(0.5))
+    (tensor(0.4621), tensor(0.7864))
+    """
+
+    def __init__(self) -> None:
+        super().__init__((-1.0, 1.0), (0.5, 0.5))
+
+    def denoise(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+        _, B = torch.broadcast_tensors(*as_tensors(A, B))
+        # 1 - tanh^2 would round to zero long before the variance does.
+        return B.tanh(), 4 * torch.sigmoid(2 * B) * torch.sigmoid(-2 * B)
+
+
+class Gaussian(_Mixture):
+    """x ~ N(mean, variance).
+
+    >>> Gaussian().denoise(torch.tensor(1.0), torch.tensor(0.5))
+    (tensor(0.2500), tensor(0.5000))
+    """
+
+    def __init__(self, mean: Parameter = 0.0, variance: Parameter = 1.0) -> None:
+        super().__init__()
+        self.mean = as_parameter("mean", mean)
+        self.variance = as_parameter("variance", variance, "(0, inf)")
+
+    def _components(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean, variance = constant(self.mean, like), constant(self.variance, like)
+        return constant((1.0,), like), mean[None], variance[None]
+
+
+class GaussBernoulli(_Mixture):
+    """x ~ N(mean, variance) with probability `density`, and otherwise x = 0.
+
+    >>> GaussBernoulli(0.1)
+    GaussBernoulli(density=0.1)
+    """
+
+    def __init__(
+        self, density: Parameter, mean: Parameter = 0.0, variance: Parameter = 1.0
+    ) -> None:
+        super().__init__()
+        self.density = as_parameter(
+            "density", density, "(0, 1]", "It is the fraction of nonzero weights."
+        )
+        self.mean = as_parameter("mean", mean)
+        self.variance = as_parameter("variance", variance, "(0, inf)")
+
+    def _components(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        density, slab = constant(self.density, like), constant((0.0, 1.0), like)
+        return (
+            torch.stack([1 - density, density]),
+            slab * constant(self.mean, like),
+            slab * constant(self.variance, like),
+        )

@@ -1,0 +1,137 @@
+"""The `torchamp` command. Slow imports wait until a command runs, so that `--help` is quick."""
+
+import dataclasses
+import enum
+import math
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from train._presets import PRESETS
+
+app = typer.Typer(
+    help="Approximate message passing and replica theory for teacher-student models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Precision(enum.StrEnum):
+    float32 = "float32"
+    float64 = "float64"
+
+
+def _model_option(text: str) -> typer.models.OptionInfo:
+    return typer.Option(help=text, rich_help_panel="Model", show_default=False)
+
+
+Model = Annotated[
+    str | None,
+    typer.Argument(help=f"One of {', '.join(PRESETS)}; or module:attribute.", show_default=False),
+]
+Prior = Annotated[str | None, _model_option("Such as laplace or 'Discrete([0, 1], [0.8, 0.2])'.")]
+Channel = Annotated[str | None, _model_option("Such as relu or 'Sign(flip=0.05)'.")]
+Density = Annotated[float | None, _model_option("Fraction of nonzero weights.")]
+Noise = Annotated[float | None, _model_option("Variance of the channel's noise.")]
+Flip = Annotated[float | None, _model_option("Probability that a label is flipped.")]
+Width = Annotated[float | None, _model_option("Half-width of the door.")]
+
+
+@app.command()
+def thresholds(
+    model: Model = None,
+    prior: Prior = None,
+    channel: Channel = None,
+    density: Density = None,
+    noise: Noise = None,
+    flip: Flip = None,
+    width: Width = None,
+) -> None:
+    """Print a model's phase transitions."""
+    import theory
+    from train._model_spec import build_model
+    from train._report import format_thresholds, model_title
+
+    parameters = {"density": density, "noise": noise, "flip": flip, "width": width}
+    built = build_model(model, prior, channel, parameters)
+    print(f"{model_title(built)}\n\n{format_thresholds(theory.thresholds(built))}")
+
+
+@app.command()
+def curve(
+    model: Model = None,
+    prior: Prior = None,
+    channel: Channel = None,
+    density: Density = None,
+    noise: Noise = None,
+    flip: Flip = None,
+    width: Width = None,
+    n: Annotated[int, typer.Option(min=2, help="Input dimension.")] = 2000,
+    alphas: Annotated[
+        str | None, typer.Option(help="Such as 1,1.2,1.6. By default they span the thresholds.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Instances at each alpha.")] = 5,
+    device: Annotated[str, typer.Option(help="Such as cpu or cuda.")] = "cpu",
+    dtype: Annotated[Precision, typer.Option(help="Precision of the runs.")] = Precision.float32,
+    damping: Annotated[float | None, typer.Option(help="By default it adapts.")] = None,
+    max_steps: Annotated[int, typer.Option(min=1, help="For each run.")] = 1000,
+    out: Annotated[Path | None, typer.Option(help="By default a folder in runs/.")] = None,
+) -> None:
+    """Draw a learning curve: the Bayes-optimal error, state evolution and AMP runs."""
+    chosen = None if alphas is None else _parse_alphas(alphas)
+
+    import theory
+    import torchamp as ta
+    from torchamp._glm import as_device
+    from train import _curve, _report
+    from train._model_spec import build_model
+    from train._output import Output
+    from train._plots import plot_curve
+
+    parameters = {"density": density, "noise": noise, "flip": flip, "width": width}
+    built = build_model(model, prior, channel, parameters)
+    ta.GAMP(built, damping=damping)  # refuse bad settings before anything is written
+    transitions, title = theory.thresholds(built), _report.model_title(built)
+    settings = _curve.Settings(
+        n=n,
+        alphas=chosen or _curve.default_alphas(transitions),
+        seeds=seeds,
+        device=str(as_device(device)),
+        dtype=dtype.value,
+        damping=damping,
+        max_steps=max_steps,
+    )
+    if round(settings.alphas[0] * n) == 0:
+        raise ValueError(f"alpha = {settings.alphas[0]} and n = {n} give no samples; raise either.")
+    name = re.sub(r"[^\w-]+", "-", model or "curve").strip("-")
+    output = Output(out, name, {"model": title, **dataclasses.asdict(settings)})
+
+    print(f"{title}\n\n{_report.format_thresholds(transitions)}\n", flush=True)
+    table = _curve.run_curve(built, settings, output.logdir)
+    output.save_table(table)
+    print(f"\n{_report.format_curve(built, table)}\n")
+    output.save_figure(plot_curve(built, table, settings, title))
+    print(f"Wrote curve.png, curve.pdf and results.csv in {output.folder}")
+    print(f"To see the steps: tensorboard --host 127.0.0.1 --logdir {output.logdir}")
+
+
+def _parse_alphas(text: str) -> tuple[float, ...]:
+    try:
+        alphas = {float(part) for part in text.split(",") if part.strip()}
+    except ValueError:
+        alphas = set()
+    if not alphas or not all(0 < alpha < math.inf for alpha in alphas):
+        raise ValueError(f"--alphas takes positive numbers, such as 1,1.2,1.6; got '{text}'.")
+    return tuple(sorted(alphas))
+
+
+def main() -> None:
+    try:
+        app(prog_name="torchamp")
+    except (ArithmeticError, NotImplementedError, OSError, TypeError, ValueError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,141 @@
+"""A learning curve: theory and AMP runs at each alpha."""
+
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import theory
+import torchamp as ta
+from torchamp._random import Stream, generator
+
+ERRORS = ("mse", "label_mse", "misclassification")
+THEORIES = {"bayes": theory.bayes_optimal, "state_evolution": theory.amp_limit}
+
+_COLUMNS = ["method", "alpha", "seed", *ERRORS, "overlap", "variance", "steps", "status"]
+_TEST_SAMPLES = 50_000
+_PREDICTED_STEPS = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    n: int
+    alphas: tuple[float, ...]
+    seeds: int
+    device: str
+    dtype: str
+    damping: float | None
+    max_steps: int
+
+
+def default_alphas(thresholds: theory.Thresholds) -> tuple[float, ...]:
+    """About ten round values that reach well past the last transition."""
+    last = max((t for t in dataclasses.astuple(thresholds) if t), default=3.0)
+    scale = 10 ** math.floor(math.log10(0.135 * last))
+    step = scale * min((1, 2, 2.5, 5, 10), key=lambda s: abs(math.log(s * scale / (0.135 * last))))
+    return tuple(round(step * i, 10) for i in range(1, math.ceil(1.33 * last / step) + 1))
+
+
+def run_curve(model: ta.GLM, settings: Settings, logdir: Path) -> pd.DataFrame:
+    """One row for each method, alpha and seed. The first seed's steps go to TensorBoard."""
+    rows = [*_theory_rows(model, settings.alphas)]
+    runs = _amp_rows(model, settings, logdir)
+    rows += tqdm(runs, total=settings.seeds * len(settings.alphas), desc="AMP", unit="run")
+    table = pd.DataFrame(rows, columns=_COLUMNS)
+    return table.astype({"seed": "Int64", "steps": "Int64", "misclassification": float})
+
+
+def _theory_rows(model: ta.GLM, alphas: Sequence[float]) -> Iterator[dict[str, Any]]:
+    for method, predict in THEORIES.items():
+        fields = {k: v for k, v in vars(predict(model, alphas)).items() if v is not None}
+        for index in range(len(alphas)):
+            yield {"method": method, **{name: values[index] for name, values in fields.items()}}
+
+
+def _amp_rows(model: ta.GLM, settings: Settings, logdir: Path) -> Iterator[dict[str, Any]]:
+    layer = ta.GAMP(model, damping=settings.damping)
+    for seed in range(settings.seeds):
+        # Drawing F costs as much as many steps, so each alpha takes the first rows of one draw.
+        teacher, whole = model.sample(
+            settings.n,
+            max(settings.alphas),
+            seed,
+            device=settings.device,
+            dtype=getattr(torch, settings.dtype),
+        )
+        for alpha in settings.alphas:
+            m = round(alpha * settings.n)
+            with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+                warnings.simplefilter("ignore", ta.ConvergenceWarning)  # the status is reported
+                monitor = None
+                if seed == 0:
+                    prediction = theory.state_evolution(model, alpha, _PREDICTED_STEPS)
+                    monitor = ta.Monitor(logdir, teacher, prediction, name=f"alpha={alpha:g}")
+                    stack.enter_context(monitor)
+                data = ta.GLMData(whole.F[:m], whole.y[:m])
+                result = ta.solve(layer, data, max_steps=settings.max_steps, monitor=monitor)
+            yield {"method": "amp", "alpha": alpha, "seed": seed, **_measure(result, teacher, seed)}
+        del whole, data  # before the next draw, or two matrices are in memory at once
+
+
+def _measure(result: ta.Result, teacher: Tensor, seed: int) -> dict[str, Any]:
+    model, units = result.model, result.model._units
+    row = {"steps": result.steps, "status": result.status.name}
+    if result.status is ta.Status.DIVERGED:
+        return row
+    return row | {
+        "mse": ta.metrics.mse(model, result.mean, teacher).item(),
+        "overlap": ta.metrics.overlap(model, result.mean, teacher).item(),
+        "variance": units.size(units.average(result.variance)).item(),
+        **_label_errors(result, teacher, seed),
+    }
+
+
+def _label_errors(result: ta.Result, teacher: Tensor, seed: int) -> dict[str, float]:
+    """On fresh inputs. Only their projections on the teacher and the estimate need be drawn."""
+    model, units, channel = result.model, result.model._units, result.model.channel
+    both = torch.cat([units.columns(teacher), units.columns(result.mean)], -1).double().cpu()
+    mixing = torch.linalg.qr(both, mode="r").R / math.sqrt(len(both))
+    source = generator(seed, Stream.TEST)
+    fields = torch.randn(_TEST_SAMPLES, len(mixing), generator=source, dtype=both.dtype) @ mixing
+    z, omega = (units.vectors(half) for half in fields.chunk(2, -1))
+    y, V = channel.sample(z, source), model._off_zero(units.average(result.variance).double().cpu())
+    if channel.labels is None:
+        return {"label_mse": (y - channel._label_moments(omega, V)[0]).square().mean().item()}
+    labels, probs = (
+        torch.tensor(channel.labels, dtype=y.dtype),
+        channel._label_probabilities(omega, V),
+    )
+    return {
+        "label_mse": (y - probs @ labels).square().mean().item(),
+        "misclassification": (y != labels[probs.argmax(-1)]).double().mean().item(),
+    }
+
+
+def summarise(table: pd.DataFrame, error: str) -> pd.DataFrame:
+    """For each alpha: both theories, AMP's mean and standard error, and how many runs converged."""
+    runs = table[table.method == "amp"].groupby("alpha")
+    summary = {name: table[table.method == name].set_index("alpha")[error] for name in THEORIES}
+    return pd.DataFrame(
+        {
+            **summary,
+            "amp": runs[error].mean(),
+            "amp_error": runs[error].sem(),
+            "converged": runs.status.agg(lambda status: np.sum(status == "CONVERGED")),
+            "runs": runs.size(),
+        }
+    )
+
+
+def shown_errors(model: ta.GLM) -> tuple[str, str]:
+    """The error on the weights, and the more telling of those on labels."""
+    return "mse", "label_mse" if model.channel.labels is None else "misclassification"
