@@ -9,7 +9,7 @@ from torch import Tensor
 from torchamp import _diagnosis
 from torchamp._data import GLMData, as_inputs
 from torchamp._glm import GLM, as_model
-from torchamp._operators import BACKENDS, Dense, tabulate
+from torchamp._operators import BACKENDS, Dense
 from torchamp._parameters import Parameter, as_count, as_number, as_parameter, constant, describe
 from torchamp._result import Result
 from torchamp._solver import Layer, select
@@ -122,16 +122,7 @@ class GAMP(Layer[GAMPState]):
         V = units.at_least(variance, floor)
         V = per_member(state._scale, V) * V
         offset = units.apply(V, state._score)
-
-        def reach() -> Tensor:
-            return 6 * (state._scale * units.mean_square(state.mean)).sqrt() + offset.abs().max()
-
-        g, dg, field = self._operator(data).sweep(
-            state.mean,
-            offset,
-            score=lambda omega: channel.score(y, omega, V),
-            tabulate=lambda: tabulate(channel, y, V, reach()),
-        )
+        g, dg, field = self._operator(data).sweep(state.mean, offset, channel, y, V, state._scale)
         curvature = -units.average(dg)
         A = m / n * per_member(state._scale, V) * curvature
 

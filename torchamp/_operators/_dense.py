@@ -1,13 +1,13 @@
 """A dense F, served by compiled kernels where they pay and by plain torch elsewhere."""
 
 import contextlib
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torchamp._operators._score_table import ScoreTable
+from torchamp._operators._score_table import tabulate
 from torchamp._units import Units
+from torchamp.channels import Channel
 
 BACKENDS = ("auto", "torch", "numba")
 
@@ -15,8 +15,6 @@ BACKENDS = ("auto", "torch", "numba")
 _LARGE = 2**24
 # Beyond this many columns the BLAS, which also blocks for the cache, is the faster.
 _MOST_COLUMNS = 64
-# A tabulated score this close to the true one is within float32's rounding of omega.
-_TABLE_TOLERANCE = 1e-5
 _BLOCK_ENTRIES = 2**20
 
 
@@ -35,32 +33,27 @@ class Dense:
         return self._product(g, transpose=True)
 
     def sweep(
-        self,
-        a: Tensor,
-        offset: Tensor,
-        score: Callable[[Tensor], tuple[Tensor, Tensor]],
-        tabulate: Callable[[], ScoreTable | None],
+        self, a: Tensor, offset: Tensor, channel: Channel, y: Tensor, V: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """g, dg = score(F a - offset), and F^T g.
+        """g, dg = channel.score(y, F a - offset, V), and F^T g. `scale` is `entry_variance()`.
 
         A row's score depends on that row alone. So, given a table of the score, a kernel can add
         the row's share of F^T g while the row is still in the cache, and F is read only once.
         """
-        fusable = self.F.dim() == 2 and a.dim() == 1 and self.F.dtype == torch.float32
-        table = tabulate() if fusable and self._is_compiled(a, offset) else None
-        if table is None or table.values.requires_grad:
-            g, dg = score(self.multiply(a) - offset)
+        table = None
+        if a.dim() == 1 and a.dtype == torch.float32 and self._is_compiled(a, offset, y, V):
+            reach = 6 * (scale * a.square().mean()).sqrt() + offset.abs().max()
+            table = tabulate(channel, V, reach.item())
+        if table is None:
+            g, dg = channel.score(y, self.multiply(a) - offset, V)
             return g, dg, self.multiply_transposed(g)
 
         from torchamp._operators import _kernels
 
-        omega, tabulated, field = _kernels.sweep(self.F, a, offset, table)
-        g, dg = score(omega)
-        # The table is only a guess. Rows where it missed are put right, at the cost of rereading.
-        miss = g - tabulated
-        missed = miss.abs() > _TABLE_TOLERANCE * (g.abs() + g.square().mean().sqrt())
-        if missed.any():
-            field += _kernels.combine_rows(self.F, missed.nonzero()[:, 0], miss[missed][None])[0]
+        omega, g, dg, field, skipped = _kernels.sweep(self.F, a, offset, y, table)
+        if len(skipped):  # where the table is not accurate, read the rows again
+            g[skipped], dg[skipped] = channel.score(y[skipped], omega[skipped], V)
+            field += _kernels.combine_rows(self.F, skipped, g[None, skipped])[0]
         return g, dg, field
 
     def entry_variance(self) -> Tensor:
@@ -69,19 +62,24 @@ class Dense:
 
     def multiply_squared(self, v: Tensor) -> Tensor:
         """(F * F) v, a block of rows at a time, for v of shape (*batch, N, columns)."""
+        # Allocated first: small results kept between large temporaries would fragment the heap.
+        out = v.new_empty(*v.shape[:-2], self.F.shape[-2], v.shape[-1])
         with _full_precision(self.F):
-            return torch.cat([block.square() @ v for block in self._blocks()], -2)
+            for rows in self._blocks():
+                out[..., rows, :] = self.F[..., rows, :].square() @ v
+        return out
 
     def column_variances(self) -> Tensor:
         """The mean square entry of each column."""
         total = torch.zeros_like(self.F[..., 0, :])
-        for block in self._blocks():
-            total += block.square().sum(-2)
+        for rows in self._blocks():
+            total += self.F[..., rows, :].square().sum(-2)
         return total / self.F.shape[-2]
 
-    def _blocks(self) -> tuple[Tensor, ...]:
-        rows = _BLOCK_ENTRIES * self.F.shape[-2] // max(self.F.numel(), 1)
-        return self.F.split(max(rows, 1), -2)
+    def _blocks(self) -> list[slice]:
+        m = self.F.shape[-2]
+        rows = max(_BLOCK_ENTRIES * m // max(self.F.numel(), 1), 1)
+        return [slice(first, first + rows) for first in range(0, m, rows)]
 
     def _is_compiled(self, *operands: Tensor) -> bool:
         F = self.F

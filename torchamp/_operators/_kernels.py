@@ -1,6 +1,6 @@
 """Numba kernels for products with a dense F on the CPU.
 
-A product is bound by reading F, so each kernel streams it once, four rows at a time, and serves up
+A product is bound by reading F, so each kernel streams it once, a few rows at a time, and serves up
 to four vectors from the same registers. Importing this module is slow; the operator does so late.
 """
 
@@ -50,24 +50,24 @@ def combine_rows(F: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return shares.sum(0)
 
 
-def sweep(F: Tensor, a: Tensor, offset: Tensor, table: ScoreTable) -> tuple[Tensor, Tensor, Tensor]:
-    """omega = F a - offset, its tabulated score g, and F^T g, in one read of F."""
-    omega, g = F.new_empty(len(F)), F.new_zeros(1, _padded(len(F)))
-    shares = F.new_zeros(_threads(), F.shape[1])
-    _launch(_sweep, F, torch.arange(len(F), device=F.device), a, offset, *table, omega, g, shares)
-    return omega, g[0, : len(F)], shares.sum(0)
+def sweep(F: Tensor, a: Tensor, offset: Tensor, y: Tensor, table: ScoreTable) -> tuple[Tensor, ...]:
+    """In one read of F: omega = F a - offset, g, dg, F^T g, and the rows that the table skipped."""
+    out, shares = F.new_zeros(4, _padded(len(F))), F.new_zeros(_threads(), F.shape[1])
+    _launch(_sweep, F, torch.arange(len(F), device=F.device), a, offset, y, *table, out, shares)
+    omega, g, dg, skipped = out[:, : len(F)]
+    return omega, g, dg, shares.sum(0), skipped.nonzero()[:, 0]
 
 
 def _padded(count: int) -> int:
-    return -(-count // 4) * 4
+    return -(-count // 8) * 8
 
 
 def _threads() -> int:
     return min(torch.get_num_threads(), getattr(numba.config, "NUMBA_NUM_THREADS"))  # noqa: B009
 
 
-def _launch(kernel: Any, *tensors: Tensor) -> None:
-    arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
+def _launch(kernel: Any, *operands: Tensor | np.ndarray) -> None:
+    arrays = [x.detach().contiguous().numpy() if isinstance(x, Tensor) else x for x in operands]
     with _LOCK:
         torch_threads, threads = torch.get_num_threads(), _threads()
         numba.set_num_threads(threads)
@@ -79,9 +79,9 @@ def _launch(kernel: Any, *tensors: Tensor) -> None:
 
 @_inline
 def _share(count: int, thread: int, threads: int) -> tuple[int, int]:
-    """One thread's range of rows, in whole groups of four."""
-    groups = (count + 3) // 4
-    return 4 * (groups * thread // threads), 4 * (groups * (thread + 1) // threads)
+    """One thread's range of rows, in whole groups of eight."""
+    groups = (count + 7) // 8
+    return 8 * (groups * thread // threads), 8 * (groups * (thread + 1) // threads)
 
 
 @_inline
@@ -89,7 +89,7 @@ def _four_rows(F: Any, rows: Any, i: int) -> Any:
     """Past the end, the last row repeats: its products are dropped and its weights are zero."""
     last = len(rows) - 1
     return (
-        F[rows[i]],
+        F[rows[min(i, last)]],
         F[rows[min(i + 1, last)]],
         F[rows[min(i + 2, last)]],
         F[rows[min(i + 3, last)]],
@@ -181,15 +181,16 @@ def _combine_rows(threads: int, F: Any, rows: Any, weights: Any, shares: Any) ->
 
 
 @_inline
-def _interpolate(knots: Any, values: Any, slopes: Any, x: float) -> float:
-    k = np.searchsorted(knots, x)
+def _interpolate(knots: Any, values: Any, slopes: Any, k: int, x: float) -> tuple[float, float]:
+    """The value and slope at x, which lies between knots k - 1 and k."""
     if k == 0 or k == len(knots):
         end = min(k, len(knots) - 1)
-        return values[end] + slopes[end] * (x - knots[end])
-    width = np.float64(knots[k]) - knots[k - 1]
-    t, rise = (np.float64(x) - knots[k - 1]) / width, np.float64(values[k]) - values[k - 1]
-    bend = (1 - t) * (slopes[k - 1] * width - rise) - t * (slopes[k] * width - rise)
-    return values[k - 1] + t * (rise + (1 - t) * bend)
+        return values[end] + slopes[end] * (x - knots[end]), slopes[end]
+    width = knots[k] - knots[k - 1]
+    t, chord = (x - knots[k - 1]) / width, (values[k] - values[k - 1]) / width
+    left, right = slopes[k - 1] - chord, slopes[k] - chord
+    value = values[k - 1] + width * t * (chord + (1 - t) * ((1 - t) * left - t * right))
+    return value, chord + (1 - t) * (1 - 3 * t) * left + t * (3 * t - 2) * right
 
 
 @_kernel
@@ -199,22 +200,38 @@ def _sweep(
     rows: Any,
     a: Any,
     offset: Any,
+    y: Any,
+    labels: Any,
     knots: Any,
     values: Any,
     slopes: Any,
-    curve: Any,
-    origin: Any,
-    omega: Any,
-    g: Any,
+    trusted: Any,
+    out: Any,
     shares: Any,
 ) -> None:
     for thread in numba.prange(threads):
+        omega, g, dg, skipped = out[0], out[1], out[2], out[3]
         first, stop = _share(len(rows), thread, threads)
-        for i in range(first, stop, 4):
-            four = _four_rows(F, rows, i)
-            products = _times_vector(four, a)
-            for row in range(i, min(i + 4, len(rows))):
-                omega[row] = products[row - i] - offset[row]
-                c = curve[row]
-                g[0, row] = _interpolate(knots, values[c], slopes[c], omega[row] - origin[row])
-            _accumulate(four, _load(g, 0, i), shares[thread])
+        share, zero = shares[thread], F.dtype.type(0)
+        for i in range(first, stop, 8):
+            upper, lower = _four_rows(F, rows, i), _four_rows(F, rows, i + 4)
+            s0 = s1 = (zero, zero, zero, zero)
+            for j in range(len(a)):
+                s0 = _add_scaled(s0, _column(upper, j), a[j])
+                s1 = _add_scaled(s1, _column(lower, j), a[j])
+            _store(out, 0, i, s0)
+            _store(out, 0, i + 4, s1)
+            for row in range(i, min(i + 8, len(rows))):
+                omega[row] -= offset[row]
+                x = np.float64(omega[row]) - (0.0 if len(labels) else y[row])
+                curve = 0
+                while curve < len(labels) - 1 and np.float32(labels[curve]) != y[row]:
+                    curve += 1
+                k = np.searchsorted(knots, x)
+                if trusted[curve, k]:
+                    g[row], dg[row] = _interpolate(knots, values[curve], slopes[curve], k, x)
+                else:
+                    skipped[row] = 1
+            w0, w1 = _load(out, 1, i), _load(out, 1, i + 4)
+            for j in range(len(a)):
+                share[j] += _dot(w0, _column(upper, j)) + _dot(w1, _column(lower, j))

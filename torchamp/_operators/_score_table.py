@@ -2,42 +2,52 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._parameters import constant
 from torchamp.channels import Channel, Linear
 
-_KNOTS_PER_KINK = 513
+_STEPS = np.linspace(-1, 1, 257)
 _MOST_LABELS = 8
+_TOLERANCE = 1e-6  # a few roundings of float32
 
 
 class ScoreTable(NamedTuple):
-    """Row i has g = curve[i] evaluated at omega - origin[i], by cubic Hermite interpolation."""
+    """Cubic Hermite interpolation in omega, with one curve for each label, in float64.
 
-    knots: Tensor  # (knots,), increasing
-    values: Tensor  # (curves, knots)
-    slopes: Tensor  # (curves, knots)
-    curve: Tensor  # (M,)
-    origin: Tensor  # (M,)
+    With no labels there is one curve, in omega - y.
+    """
+
+    labels: np.ndarray
+    knots: np.ndarray
+    values: np.ndarray  # (curves, knots)
+    slopes: np.ndarray  # (curves, knots)
+    trusted: np.ndarray  # (curves, knots + 1): for each cell, and for the line beyond either end
 
 
-def tabulate(channel: Channel, y: Tensor, V: Tensor, reach: Tensor) -> ScoreTable | None:
+def tabulate(channel: Channel, V: Tensor, reach: float) -> ScoreTable | None:
     """The score for |omega| up to `reach`, or None if it is not a few functions of one variable."""
-    if isinstance(channel, Linear):
-        labels, curve, origin = y.new_zeros(1), torch.zeros_like(y, dtype=torch.int64), y
-        # Knots as close as the residuals are small: the line between them extends exactly.
-        knots = V.sqrt() * constant((-1.0, 1.0), y)
-    elif channel.labels is not None and len(channel.labels) <= _MOST_LABELS:
-        labels, origin = constant(channel.labels, y), torch.zeros_like(y)
-        curve = (y[:, None] == labels).byte().argmax(-1)
-        # The score bends within sqrt(V) of a kink, and is nearly straight farther away.
-        steps = torch.linspace(-1, 1, _KNOTS_PER_KINK, dtype=y.dtype, device=y.device)
-        spread = V.sqrt() * torch.sinh(steps * torch.asinh(1 + reach * V.rsqrt()))
-        knots = (constant(channel.kinks or (0.0,), y)[:, None] + spread).unique()
-    else:
+    is_linear = isinstance(channel, Linear)
+    if not (is_linear or 0 < len(channel.labels or ()) <= _MOST_LABELS):
         return None
-    values, slopes = channel.score(labels[:, None], knots, V)
-    if not (values.isfinite().all() and slopes.isfinite().all() and len(knots) > 1):
+    labels, deviation = np.array(channel.labels or (), dtype=float), V.item() ** 0.5
+    # The score bends within sqrt(V) of a kink, and is nearly straight farther away.
+    spread = deviation * np.sinh(_STEPS * np.arcsinh(4 + reach / deviation))
+    knots = np.unique(np.add.outer(channel.kinks or (0.0,), spread))
+
+    width = np.diff(knots)
+    points = torch.from_numpy(np.concatenate([knots, knots[:-1] + width / 2]))
+    y = torch.from_numpy(np.zeros(1) if is_linear else labels)
+    g, dg = channel.score(y[:, None], points, V.double())
+    if g.requires_grad or not (g + dg).isfinite().all():
         return None
-    return ScoreTable(knots, values.contiguous(), slopes.contiguous(), curve, origin)
+    values, midway = np.split(g.numpy(), [len(knots)], 1)
+    slopes = dg.numpy()[:, : len(knots)]
+
+    # An interpolant is at its worst midway between knots. Since E g^2 = -E dg, dg sets the scale.
+    guess = (values[:, :-1] + values[:, 1:]) / 2 - width * np.diff(slopes) / 8
+    trusted = np.full((len(y), len(knots) + 1), is_linear)
+    scale = np.abs(midway) + np.median(np.abs(slopes).max(0)) ** 0.5
+    trusted[:, 1:-1] = np.abs(guess - midway) <= _TOLERANCE * scale
+    return ScoreTable(labels, knots, values.copy(), slopes.copy(), trusted)
