@@ -40,7 +40,7 @@ class ChannelSide:
 
         start = math.log(max(_SMALLEST_VARIANCE, channel._smallest_variance))
         if self.averages.is_rough:
-            edges, tolerance = [start, -10.0, -3.0, 0.0], 1e-4
+            edges, tolerance = [start, -10.0, -4.0, -1.0, 0.0], 1e-4
         else:
             edges = [start, *(e for e in (-24.0, -14.0, -8.0, -4.0, -1.5) if e > start + 1), 0.0]
             tolerance = 1e-8 if channel._smallest_variance else 1e-10

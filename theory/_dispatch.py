@@ -29,6 +29,6 @@ def _behaviour(model: GLM) -> object:
         repr(model),
         id(model.prior),
         id(channel),
-        torch.stack(model.prior.denoise(x, x.T)).tolist(),
+        torch.stack(model.prior.denoise(x, x.flip(0))).tolist(),
         channel.log_partition(channel._probe_labels(), x, x).nan_to_num().tolist(),
     )

@@ -82,7 +82,7 @@ def fixed_points(model: Any, alpha: Any) -> list[Branch]:
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
     >>> [(round(b.overlap, 3), b.stable) for b in fixed_points(model, 1.4)]
-    [(0.79, True), (0.975, False), (1.0, True)]
+    [(0.79, True), (0.955, False), (1.0, True)]
     """
     alphas = _alphas(alpha)
     landscape, branches = landscape_of(model), []

@@ -91,10 +91,6 @@ def doubts(
         "The estimate does not fit the labels as well as the model says it should. If some "
         "labels may be wrong or noisy, give the channel a flip rate or more noise."
     ] = misfit
-    if model._is_blind_at_zero():
-        found[
-            "The start was exactly zero, which this symmetric model never leaves: use start='auto'."
-        ] = (units.mean_square(mean) == 0) & (units.mean_square(score) == 0)
     return found
 
 

@@ -43,8 +43,8 @@ class GAMP(Layer[GAMPState]):
     Args:
         damping: the weight of the old g, A and B, in [0, 1). By default there is none
             until the estimate oscillates, and then as much as it takes to stop that.
-        start: "prior" (its mean), "random" (near it), "spectral", or an estimate of shape (N,) or
-            (*batch, N). "auto" is "spectral" if the model is stuck at zero, and "prior" otherwise.
+        start: "random" (near the prior's mean), "spectral", or an estimate of shape (N,) or
+            (*batch, N). "auto" is the prior's mean, or "spectral" if the model is stuck there.
         start_variance: the error per weight of a given estimate. By default it is fitted to y.
         seed: for the random and spectral starts.
         backend: "auto" uses compiled kernels for a large F on the CPU, "numba" for one of any

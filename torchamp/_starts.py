@@ -12,7 +12,7 @@ from torchamp._parameters import constant
 from torchamp._random import Stream, generator
 from torchamp._units import per_member
 
-STARTS = ("auto", "prior", "random", "spectral")
+STARTS = ("auto", "random", "spectral")
 
 
 class Start(NamedTuple):
@@ -31,8 +31,8 @@ class Starts:
 
     def named(self, name: str) -> Start:
         if name == "auto":
-            name = "spectral" if self.model._is_blind_at_zero() else "prior"
-        return {"prior": self.prior, "random": self.random, "spectral": self.spectral}[name]()
+            return self.spectral() if self.model._is_blind_at_zero() else self.prior()
+        return self.random() if name == "random" else self.spectral()
 
     def prior(self) -> Start:
         mean, variance = self.model.prior._moments(self.y)
@@ -72,7 +72,8 @@ class Starts:
         size = overlap.sqrt()[..., None]
         if not self.model._hides_sign():
             size = size * self._likelier_sign(size * mean, rho - overlap, overlap)
-        return Start(size * mean, rho - overlap, size * score)
+        # The step multiplies this score by V, and the linearised one multiplied it by rho.
+        return Start(size * mean, rho - overlap, size * score * (rho / (rho - overlap))[..., None])
 
     def chosen(self, mean: Tensor, variance: float | None) -> Start:
         """The user's estimate. Its variance, unless given, is the one that best explains y."""
@@ -82,6 +83,9 @@ class Starts:
             )
         units, channel = self.model._units, self.model.channel
         mean, rho = mean.to(self.y).expand(self.shape), self.model._rho(self.y)
+        if self.model._is_blind_at_zero():  # where an estimate of zero would stay for good
+            is_zero = units.mean_square(mean) < 1e-12 * rho
+            mean = torch.where(per_member(is_zero, mean), self.random().mean, mean)
         # Discrete labels inform only through the samples within sqrt(V) of a kink: keep some.
         lowest = 1e-8 if channel.labels is None else min((30 / self.m) ** 2, 0.01)
         if variance is not None:

@@ -1,4 +1,4 @@
-"""Integrating an arbitrary likelihood against a Gaussian, with no branch on the data.
+"""Integrating an arbitrary likelihood against a Gaussian.
 
 The line is cut at the kinks. On each piece a coarse search, then a few rounds of zooming, find the
 stretch that holds the mass, be it a narrow peak or far out in a tail. Gauss-Legendre does the rest.
@@ -19,7 +19,7 @@ IMPOSSIBLE = -1e30
 _REACH = (1.5, 3.0, 6.0, 10.0, 30.0, 200.0, 2e3, 3e4, 1e6)
 _SEARCH = (*(-r for r in reversed(_REACH)), 0.0, *_REACH)
 _ZOOM = tuple(i / 15 for i in range(16))
-_ZOOM_ROUNDS = 4
+_MOST_ROUNDS = 10
 _NODES = 64
 _NEGLIGIBLE = 40.0  # nats below the peak
 
@@ -51,9 +51,12 @@ def smooth(
 
     with torch.no_grad():
         grid = constant(_SEARCH, y).clamp((low - anchor) / unit, (high - anchor) / unit)
-        for _ in range(_ZOOM_ROUNDS + 1):
+        for zooms in range(_MOST_ROUNDS):
             height = likelihood_at(grid) - grid * (anchor_t + 0.5 * grid)
             left, right = _stretch_with_mass(grid, height)
+            # Only on the CPU is it free to ask whether zooming has stopped helping.
+            if zooms and y.is_cpu and (2 * (right - left) >= grid[..., -1:] - grid[..., :1]).all():
+                break
             grid = torch.lerp(left, right, constant(_ZOOM, y))
 
     nodes, weights = gauss_legendre(_NODES, y)

@@ -14,7 +14,7 @@ class Laplace(Prior):
     """P_X(x) = exp(-|x| / scale) / (2 scale), whose variance is 2 scale^2.
 
     >>> Laplace(scale=1.0).denoise(torch.tensor(0.0), torch.tensor(0.0))
-    (tensor(0.), tensor(2.0000))
+    (tensor(0.), tensor(2.))
     """
 
     _largest_precision = 1e16

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# The version for development. The package itself accepts any torch from 2.11 on.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test lint notebooks benchmark install
+
+demo: $(READY)
+	$(BIN)/torchamp curve binary-perceptron --n 4000
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(READY)
+	$(BIN)/pytest -q -n 2 -m notebook tests/test_package.py
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@

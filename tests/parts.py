@@ -1,0 +1,65 @@
+"""Every prior and channel. A new one added here joins all the contract tests."""
+
+import pytest
+import torch
+
+from torchamp import channels, priors
+
+
+def probit(y, z):
+    return torch.special.log_ndtr(2 * y * z)
+
+
+def three_levels(y, z):
+    level = (z > 0.5).double() - (z < -0.3).double()
+    return torch.where(y == level, 0.9, 0.05 + 0 * z).log()
+
+
+def gaussian_noise(y, z):
+    return -((y - z) ** 2) / 0.1
+
+
+def continuous_custom():
+    return channels.Custom(gaussian_noise, sampler=lambda z: z + 0.05**0.5 * torch.randn_like(z))
+
+
+PRIORS = [
+    priors.Gaussian(),
+    priors.Gaussian(0.5, 2.0),
+    priors.Rademacher(),
+    priors.GaussBernoulli(0.2),
+    priors.GaussBernoulli(0.3, mean=1.0, variance=0.5),
+    priors.Discrete([-1, 0, 2], [0.3, 0.6, 0.1]),
+    priors.GaussianMixture([-1, 0.5], [0.2, 0.05], [0.4, 0.6]),
+    priors.Laplace(0.7),
+]
+CHANNELS = [
+    channels.Sign(),
+    channels.Sign(noise=0.2, flip=0.05),
+    channels.Door(),
+    channels.Door(0.1),
+    channels.Door(1.0, noise=0.05, flip=0.02),
+    channels.Linear(),
+    channels.Linear(0.1),
+    channels.Abs(),
+    channels.Abs(0.05),
+    channels.ReLU(),
+    channels.ReLU(0.05),
+    channels.Logistic(),
+    channels.Logistic(gain=8.0),
+    channels.Custom(probit),
+    channels.Custom(three_levels, labels=(-1, 0, 1), kinks=(-0.3, 0.5)),
+    continuous_custom(),
+]
+
+each_prior = pytest.mark.parametrize("prior", PRIORS, ids=repr)
+each_channel = pytest.mark.parametrize("channel", CHANNELS, ids=repr)
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+
+
+def f64(value):
+    return torch.as_tensor(value, dtype=torch.float64)
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)

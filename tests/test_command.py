@@ -1,0 +1,106 @@
+"""The `torchamp` command, as a user runs it."""
+
+import json
+import sys
+
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+
+from tests.events import read_scalars
+from train import _cli
+from train._presets import PRESETS
+
+
+@pytest.fixture
+def torchamp(monkeypatch, capsys, tmp_path):
+    """Run the command in an empty folder, and return its exit code and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["torchamp", *" ".join(arguments).split()])
+        with pytest.raises(SystemExit) as stopped:
+            _cli.main()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("binary-perceptron", "hard from alpha = 1.244684 to 1.492632"),
+        ("perceptron", "no hard phase"),
+        ("door --width 1", "0.924958"),
+        ("compressed-sensing --density 0.2", "0.355411"),
+        ("perceptron --prior rademacher --flip 0.05", "2.198451"),
+        ("--prior gauss-bernoulli --density 0.1 --channel linear --noise 1e-4", "0.178085"),
+        ("--prior Discrete([-1,1],[0.5,0.5]) --channel Linear(noise=0.05)", "0.430763"),
+    ],
+)
+def test_thresholds(torchamp, arguments, expected):
+    code, printed = torchamp("thresholds", arguments)
+    assert code == 0
+    assert expected in printed
+
+
+def test_curve_writes_its_table_figure_and_events(torchamp, tmp_path):
+    code, printed = torchamp("curve binary-perceptron --n 1000 --alphas 2,1 --seeds 4 --out here")
+    assert code == 0
+    assert "0.4393" in printed
+    table = pd.read_csv("here/results.csv")
+    assert table.groupby("method").size().to_dict() == {"amp": 8, "bayes": 2, "state_evolution": 2}
+    means = table.groupby(["method", "alpha"])[["mse", "label_mse", "misclassification"]].mean()
+    assert means.loc["bayes", 1].tolist() == pytest.approx([0.439285, 0.621053, 0.230626], abs=1e-6)
+    assert (means.loc["amp"] - means.loc["state_evolution"]).abs().max(axis=None) < 3 / 4000**0.5
+    assert imread("here/curve.png").std() > 0.05
+    assert json.loads((tmp_path / "here/settings.json").read_text())["format_version"] == 1
+    curves = read_scalars("here/tensorboard/bayes")["learning curve against 1000 alpha/mse"]
+    assert curves == pytest.approx({1000: 0.439285, 2000: 0}, abs=1e-6)
+    assert "alpha=2/overlap" in read_scalars("here/tensorboard/amp")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_draws_a_curve(torchamp, preset):
+    assert torchamp("curve", preset, "--n 60 --alphas 0.5,2 --seeds 1 --max-steps 20")[0] == 0
+    assert pd.read_csv(f"runs/{preset}/results.csv").label_mse.notna().all()
+
+
+def test_results_with_other_settings_are_never_overwritten(torchamp, tmp_path):
+    command = "curve perceptron --alphas 1 --seeds 1 --n"
+    assert torchamp(command, "50")[0] == 0
+    results = tmp_path / "runs/perceptron/results.csv"
+    first = results.read_text()
+    code, printed = torchamp(command, "60 --out runs/perceptron")
+    assert (code, "other settings" in printed) == (2, True)
+    assert "perceptron-2" in torchamp(command, "60")[1]
+    assert torchamp(command, "50 --out runs/perceptron")[0] == 0
+    assert results.read_text() == first
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("curve perceptrn", "Choose one of perceptron"),
+        ("curve", "Name a model"),
+        ("curve perceptron --alphas 1;2", "positive numbers"),
+        ("curve perceptron --alphas 1,nan", "positive numbers"),
+        ("curve perceptron --alphas 1e-9,1", "no samples"),
+        ("curve perceptron --device cuda:99", "not available"),
+        ("curve perceptron --damping 2", "damping must lie"),
+        ("curve perceptron --density 0.1", "takes --density"),
+        ("curve perceptron --flip 0.7", "flip must lie"),
+        ("curve perceptron --prior cauchy", "Unknown prior"),
+        ("curve perceptron --prior gauss-bernoulli", "density"),
+        ("curve perceptron --channel Sign(exit())", "Cannot read the channel"),
+        ("curve nowhere:model", "Cannot import"),
+        ("curve math:model", "no attribute"),
+        ("curve math:pi", "must be a model"),
+    ],
+)
+def test_mistakes_get_a_message_and_write_nothing(torchamp, tmp_path, arguments, expected):
+    code, printed = torchamp(arguments)
+    assert code == 2
+    assert expected in printed
+    assert not list(tmp_path.iterdir())
