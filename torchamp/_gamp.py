@@ -176,7 +176,7 @@ class GAMP(Layer[GAMPState]):
         units = self.model._units
         size, variance = units.mean_square(new.mean), units.size(units.average(new.variance))
         # Relative to the estimate, so that a slow escape from zero is not taken for rest.
-        moved = units.mean_square(new.mean - old.mean) / (size + 1e-6 * new._rho)
+        moved = units.mean_square(new.mean - old.mean) / (size + 0.01 * new._rho)
         settled = (variance - units.size(units.average(old.variance))).abs() / new._rho
         bounded = size + variance < 1e8 * new._rho
         return torch.where(

@@ -116,6 +116,8 @@ class Starts:
         z = rho.sqrt() * torch.special.ndtri((torch.arange(512, dtype=torch.float64) + 0.5) / 512)
         curvature = rho * channel.score(channel.sample(z, source), torch.zeros_like(z), rho)[1]
         growth = self.m / self.n * float(curvature.square().mean())
+        if growth < 0.8:  # well below the instability there is no direction to find
+            return 0
         return math.ceil(math.log(1e4 * self.n) / math.log(max(growth, 1.2)))
 
     def _likelier_sign(self, mean: Tensor, variance: Tensor, overlap: Tensor) -> Tensor:
