@@ -6,9 +6,14 @@ import platform
 
 import torch
 
-from benchmarks import replica, scaling, step
+from benchmarks import committee, replica, scaling, step
 
-SUITES = {"step": step.run, "scaling": scaling.run, "replica": replica.run}
+SUITES = {
+    "step": step.run,
+    "scaling": scaling.run,
+    "replica": replica.run,
+    "committee": committee.run,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}")

@@ -7,6 +7,7 @@
 (1.244684, 1.492632)
 """
 
+from theory._large_committee import LargeCommittee
 from theory._predictions import (
     amp_limit,
     bayes_optimal,
@@ -19,6 +20,7 @@ from theory._thresholds import phase_diagram, thresholds
 
 __all__ = [
     "Branch",
+    "LargeCommittee",
     "PhaseDiagram",
     "Prediction",
     "Thresholds",

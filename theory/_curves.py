@@ -46,6 +46,8 @@ def monotone_segments(function: LogAlpha, t: np.ndarray, noise: float) -> list[S
     for first, last in itertools.pairwise([0, *turns, len(t) - 1]):
         order = slice(None, None, 1 if rises else -1)
         sampled = np.maximum.accumulate(values[first : last + 1][order])
+        # Exactly as the neighbouring segment has it, so that no alpha falls between the two.
+        sampled = np.minimum(sampled, values[last if rises else first])
         segments.append(Segment(function, t[first : last + 1][order], sampled, rises))
         rises = not rises
     return segments

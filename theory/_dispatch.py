@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from theory._committee import committee_landscape
 from theory._landscape import Landscape
+from theory._large_committee import LargeCommittee, large_committee_landscape
 from theory._scalar import ScalarLandscape
 from torchamp import GLM
 from torchamp._glm import as_model
@@ -14,10 +16,15 @@ _BUILT: weakref.WeakKeyDictionary[GLM, tuple[object, Landscape]] = weakref.WeakK
 
 
 def landscape_of(model: Any) -> Landscape:
+    if isinstance(model, LargeCommittee):
+        return large_committee_landscape()
     model = as_model(model)
     behaviour = _behaviour(model)
     if model not in _BUILT or _BUILT[model][0] != behaviour:
-        _BUILT[model] = behaviour, ScalarLandscape(model)
+        _BUILT[model] = (
+            behaviour,
+            ScalarLandscape(model) if model.channel.k == 1 else committee_landscape(model),
+        )
     return _BUILT[model][1]
 
 
@@ -25,10 +32,11 @@ def _behaviour(model: GLM) -> object:
     """A fingerprint that changes with any parameter, even one hidden in a user's function."""
     x = torch.tensor([[1e-9], [1e-3], [0.37], [1.9]], dtype=torch.float64)
     channel = model.channel
+    omega, V = channel._probe_fields(4)[:, None], channel._units.identity(x[:, 0])
     return (
         repr(model),
         id(model.prior),
         id(channel),
         torch.stack(model.prior.denoise(x, x.flip(0))).tolist(),
-        channel.log_partition(channel._probe_labels(), x, x).nan_to_num().tolist(),
+        channel.log_partition(channel._probe_labels(), omega, V).nan_to_num().tolist(),
     )

@@ -2,10 +2,13 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from theory._curves import Segment
 
 
 class Points(NamedTuple):
@@ -15,6 +18,15 @@ class Points(NamedTuple):
     error: np.ndarray  # rho - overlap
     free_entropy: np.ndarray
     phi_out: np.ndarray  # at a fixed point, d free_entropy / d alpha
+    label_errors: np.ndarray  # (points, 2) if they come for free, or else (points, 0)
+
+    def observables(self, label_mse: Any, misclassification: Any) -> dict[str, Any]:
+        return {
+            "overlap": self.overlap,
+            "mse": self.error,
+            "label_mse": label_mse,
+            "misclassification": misclassification,
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +53,12 @@ class Landscape(abc.ABC):
         arcs: every branch, from the least informed to the best.
         instability: where the symmetric fixed point turns unstable, if it has one.
         recovery: where the error first vanishes without a jump, if it does.
+        replicas: if averages use Sobol points, the same landscape from each scrambling alone.
     """
 
+    replicas: Sequence["Landscape"] = ()
     arcs: list[Arc]
+    has_thresholds = True
     instability: float | None = None
     recovery: float | None = None
 
@@ -58,6 +73,39 @@ class Landscape(abc.ABC):
     @abc.abstractmethod
     def observables(self, points: Points) -> dict[str, Any]:
         """The fields of a `Prediction` other than alpha and the free entropy."""
+
+
+def arcs_along(
+    segments: Sequence[Segment],
+    at: Callable[[np.ndarray, np.ndarray], Points],
+    first: float | None = None,
+    last: float | None = None,
+) -> list[Arc]:
+    """A curve's arcs, given its points `at(t, alpha)`, and its limits in alpha if they are known.
+
+    Where alpha rises with t the fixed points are stable.
+    """
+
+    def on_segment(segment: Segment, alpha: np.ndarray) -> Points:
+        return at(segment.invert(alpha), alpha)
+
+    arcs = []
+    for index, segment in enumerate(segments):
+        start, stop = np.exp(segment.log_alpha[[0, -1] if segment.rises else [-1, 0]]).tolist()
+        start = first if index == 0 and first is not None else start
+        stop = last if index == len(segments) - 1 and last is not None else stop
+        points = functools.partial(on_segment, segment)
+        jump = segment.rises and index > 0
+        arcs.append(Arc(min(start, stop), max(start, stop), points, segment.rises, jump))
+    return arcs
+
+
+def split_at(instability: float | None, arc: Arc) -> list[Arc]:
+    """A symmetric arc, as its stable part and the rest."""
+    if instability is None or instability >= arc.high:
+        return [arc]
+    rest = dataclasses.replace(arc, low=max(instability, arc.low), stable=False, jump=False)
+    return [rest] if instability <= arc.low else [dataclasses.replace(arc, high=instability), rest]
 
 
 def choose(arcs: Sequence[Arc], alpha: np.ndarray, *, best: bool) -> Points:

@@ -1,5 +1,7 @@
 """Errors and free entropies as functions of alpha."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,7 @@ import torch
 
 from theory._dispatch import landscape_of
 from theory._landscape import Landscape, Points, choose
-from theory._results import Branch, Prediction
+from theory._results import Branch, Prediction, standard_error
 from torchamp._parameters import as_count, as_floats, as_number
 
 
@@ -44,7 +46,7 @@ def state_evolution(
     """Undamped AMP after each of `steps` steps of mh = 2 alpha Phi_out'(m), m = 2 Phi_X'(mh).
 
     It starts from `overlap`, or by default from where `GAMP(model)` starts. A symmetric fixed point
-    is left by a nudge of 1e-6.
+    is left by a nudge: 1e-6 of overlap, or 1e-3 between hidden units.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(noise=0.0))
@@ -52,9 +54,11 @@ def state_evolution(
     array([0.5   , 0.3333, 0.25  ])
     """
     alpha, steps = _one_alpha(alpha), as_count("steps", steps)
-    landscape = landscape_of(model)
-    points = landscape.evolve(alpha, steps, overlap)
-    return Prediction(**_fields(landscape, np.full(steps, alpha), points, (steps,)))
+    alphas = np.full(steps, alpha)
+    fields = _fields(
+        landscape_of(model), alphas, (steps,), lambda of: of.evolve(alpha, steps, overlap)
+    )
+    return Prediction(**fields)
 
 
 @torch.no_grad()
@@ -86,24 +90,41 @@ def fixed_points(model: Any, alpha: Any) -> list[Branch]:
     """
     alphas = _alphas(alpha)
     landscape, branches = landscape_of(model), []
-    for arc in landscape.arcs:
+    for index, arc in enumerate(landscape.arcs):
         ends = [end for end in (arc.low, arc.high) if alphas.min() < end < alphas.max()]
         own = np.unique([*alphas[arc.covers(alphas)], *ends])
         if len(own):
-            fields = _fields(landscape, own, arc.at(own), own.shape if alphas.ndim else ())
+            on_arc = functools.partial(_on_arc, landscape, index, own)
+            fields = _fields(landscape, own, own.shape if alphas.ndim else (), on_arc)
             branches.append(Branch(**fields, stable=arc.stable))
     return branches
 
 
+def _on_arc(pooled: Landscape, index: int, alpha: np.ndarray, landscape: Landscape) -> Points:
+    """On a replica, the arc of the same stability whose ends are closest."""
+    wanted = pooled.arcs[index]
+    alike = [arc for arc in landscape.arcs if arc.stable == wanted.stable] or [wanted]
+    if landscape is not pooled:
+        wanted = min(
+            alike, key=lambda a: abs(a.low - wanted.low) + abs(1 / a.high - 1 / wanted.high)
+        )
+    return wanted.at(alpha)
+
+
 def _chosen(model: Any, alpha: Any, *, best: bool) -> Prediction:
     alphas = _alphas(alpha)
-    landscape = landscape_of(model)
-    points = choose(landscape.arcs, alphas.ravel(), best=best)
-    return Prediction(**_fields(landscape, alphas.ravel(), points, alphas.shape))
+    flat = alphas.ravel()
+    fields = _fields(
+        landscape_of(model), flat, alphas.shape, lambda of: choose(of.arcs, flat, best=best)
+    )
+    return Prediction(**fields)
 
 
 def _fields(
-    landscape: Landscape, alpha: np.ndarray, points: Points, shape: tuple[int, ...]
+    landscape: Landscape,
+    alpha: np.ndarray,
+    shape: tuple[int, ...],
+    solve: Callable[[Landscape], Points],
 ) -> dict[str, Any]:
     def shaped(values: np.ndarray | None) -> Any:
         if values is None:
@@ -111,8 +132,14 @@ def _fields(
         values = values.reshape((*shape, *values.shape[1:]))
         return values if values.ndim else float(values)
 
+    points = solve(landscape)
     flat = {"alpha": alpha, "free_entropy": points.free_entropy, **landscape.observables(points)}
-    return {name: shaped(values) for name, values in flat.items()}
+    fields = {name: shaped(values) for name, values in flat.items()}
+    if landscape.replicas:
+        replicas = [_fields(replica, alpha, shape, solve) for replica in landscape.replicas]
+        errors = {name: standard_error([r[name] for r in replicas]) for name in fields}
+        fields["standard_error"] = Prediction(**errors)
+    return fields
 
 
 def _as_array(name: str, values: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What the theory returns."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ class Prediction:
 
     Attributes:
         alpha: samples per input dimension.
-        overlap: m = a . x* / N.
+        overlap: m = a . x* / N; for K units, a matrix along two more axes.
         mse: the error per weight, rho - m, kept accurate however small it is.
         free_entropy: ln Z / N. Infinite when noiseless continuous labels pin the teacher down.
         label_mse: E (y - posterior mean of y)^2 on a new input.
         misclassification: the probability that the most probable label is wrong, or None for
             continuous labels.
+        standard_error: of each field, where averages use Sobol points, and otherwise None.
     """
 
     alpha: Any
@@ -26,6 +28,7 @@ class Prediction:
     free_entropy: Any
     label_mse: Any
     misclassification: Any
+    standard_error: "Prediction | None" = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,12 +47,25 @@ class Thresholds:
         algorithmic: AMP from an uninformed start jumps to it.
         spinodal: the good branch first exists.
         instability: the symmetric fixed point turns unstable.
+        standard_error: of each, where averages use Sobol points, and otherwise None.
     """
 
     it: float | None
     algorithmic: float | None
     spinodal: float | None
     instability: float | None
+    standard_error: "Thresholds | None" = None
+
+
+THRESHOLD_NAMES = ("it", "algorithmic", "spinodal", "instability")
+
+
+def standard_error(replicas: Sequence[Any]) -> Any:
+    """Of the mean over independent scramblings, or None if one of them has no value."""
+    if any(value is None for value in replicas):
+        return None
+    error = np.std(replicas, 0, ddof=1) / len(replicas) ** 0.5
+    return error if np.ndim(error) else float(error)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

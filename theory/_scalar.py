@@ -4,7 +4,6 @@ No iteration is needed. Each mh gives an error through the prior, and then the a
 pair is a fixed point through the channel. So one pass over t = ln mh draws every branch.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -13,8 +12,8 @@ import torch
 from scipy.optimize.elementwise import find_root
 
 from theory._channel_side import ChannelSide
-from theory._curves import Segment, monotone_segments
-from theory._landscape import Arc, Landscape, Points
+from theory._curves import monotone_segments
+from theory._landscape import Arc, Landscape, Points, arcs_along, split_at
 from theory._prior_side import PriorSide
 from torchamp import GLM
 from torchamp._parameters import as_number
@@ -38,16 +37,8 @@ class ScalarLandscape(Landscape):
         self.arcs, first, last = [], 0.0, self._last_alpha()
         if self._channel.is_blind and model.prior._is_centred():
             self.instability = first = math.exp(self._log_alpha(self._t[:1])[0])
-            self.arcs += [
-                Arc(0.0, first, self._uninformed),
-                Arc(first, math.inf, self._uninformed, stable=False),
-            ]
-        turns = [math.exp(s.log_alpha[-1 if s.rises else 0]) for s in segments[:-1]]
-        ends = [first, *turns, last]
-        for index, segment in enumerate(segments):
-            low, high = sorted(ends[index : index + 2])
-            at = functools.partial(self._on_segment, segment)
-            self.arcs.append(Arc(low, high, at, segment.rises, jump=segment.rises and index > 0))
+            self.arcs += split_at(first, Arc(0.0, math.inf, self._uninformed))
+        self.arcs += arcs_along(segments, self._on_curve, first, last)
         if last < math.inf:
             gradual = segments[-1].rises
             self.recovery = last if gradual else None
@@ -90,12 +81,7 @@ class ScalarLandscape(Landscape):
 
     def observables(self, points: Points) -> dict[str, Any]:
         label_mse, wrong = self._channel.averages.label_errors(points.overlap, points.error)
-        return {
-            "overlap": points.overlap,
-            "mse": points.error,
-            "label_mse": label_mse,
-            "misclassification": wrong,
-        }
+        return points.observables(label_mse, wrong)
 
     def _log_alpha(self, t: np.ndarray) -> np.ndarray:
         m, log_V, _ = self._prior(np.exp(t))
@@ -115,19 +101,21 @@ class ScalarLandscape(Landscape):
         m, log_V, information = self._prior(mh)
         V, phi = np.exp(log_V), self._channel(m, np.maximum(log_V, -1e4)).phi
         # f = Phi_X + alpha Phi_out - m mh / 2, with the terms of order mh cancelled by hand.
-        return Points(m, V, 0.5 * mh * V - information + alpha * phi, phi)
+        return Points(m, V, 0.5 * mh * V - information + alpha * phi, phi, np.empty((*V.shape, 0)))
 
-    def _on_segment(self, segment: Segment, alpha: np.ndarray) -> Points:
-        mh = np.exp(segment.invert(alpha))
-        return self._points(alpha, np.where(alpha > 0, mh, 0) if segment.rises else mh)
+    def _on_curve(self, t: np.ndarray, alpha: np.ndarray) -> Points:
+        return self._points(alpha, np.where((alpha > 0) | (t > self._t[0]), np.exp(t), 0))
 
     def _uninformed(self, alpha: np.ndarray) -> Points:
         return self._points(alpha, np.zeros_like(alpha))
 
     def _perfect(self, alpha: np.ndarray) -> Points:
         ones = np.ones_like(alpha)
-        phi = self._points(alpha, np.exp(self._t[-1]) * ones).phi_out
-        return Points(self._prior.rho * ones, 0 * ones, self._perfect_free_entropy(alpha), phi)
+        return self._points(alpha, np.exp(self._t[-1]) * ones)._replace(
+            overlap=self._prior.rho * ones,
+            error=0 * ones,
+            free_entropy=self._perfect_free_entropy(alpha),
+        )
 
     def _perfect_free_entropy(self, alpha: np.ndarray) -> np.ndarray:
         """At zero error, where exact labels gain without bound and continuous weights lose."""

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from theory._dispatch import landscape_of
-from theory._landscape import Arc, choose
-from theory._results import PhaseDiagram, Thresholds
+from theory._landscape import Arc, Landscape, choose
+from theory._results import THRESHOLD_NAMES, PhaseDiagram, Thresholds, standard_error
 from torchamp._parameters import as_floats
 
 
@@ -27,6 +27,22 @@ def thresholds(model: Any) -> Thresholds:
     (0.1, 0.207559, None)
     """
     landscape = landscape_of(model)
+    if not landscape.has_thresholds:
+        raise NotImplementedError(
+            "Thresholds need hidden units that are interchangeable and learn from the first "
+            "sample, or a parity machine. Use amp_limit and bayes_optimal for this model."
+        )
+    found = _read_off(landscape)
+    if not landscape.replicas:
+        return found
+    replicas = [_read_off(replica) for replica in landscape.replicas]
+    errors = {
+        name: standard_error([getattr(r, name) for r in replicas]) for name in THRESHOLD_NAMES
+    }
+    return dataclasses.replace(found, standard_error=Thresholds(**errors))
+
+
+def _read_off(landscape: Landscape) -> Thresholds:
     stable = [arc for arc in landscape.arcs if arc.stable]
     jumps = [index for index, arc in enumerate(stable) if arc.jump]
     it = algorithmic = spinodal = landscape.recovery
@@ -56,10 +72,8 @@ def phase_diagram(make_model: Callable[[float], Any], values: Iterable[float]) -
     parameters = as_floats("values", values)
     rows = [thresholds(make_model(value)) for value in parameters]
     columns = {
-        field.name: np.ma.masked_invalid(
-            np.array([getattr(row, field.name) for row in rows], float)
-        )
-        for field in dataclasses.fields(Thresholds)
+        name: np.ma.masked_invalid(np.array([getattr(row, name) for row in rows], float))
+        for name in THRESHOLD_NAMES
     }
     return PhaseDiagram(values=np.array(parameters), **columns)
 

@@ -79,7 +79,7 @@ def doubts(
     error = units.average(variance)
     V = per_member(scale, error) * error
     omega = F.multiply(mean) - units.apply(V, score)
-    V = V + units.identity(_FIT_RESOLUTION * rho * scale)
+    V = model._off_zero(V + units.identity(_FIT_RESOLUTION * rho * scale))
     g, dg = model.channel.score(y, omega, V)
     # Where little is learned both sides are near zero, and their ratio is noise.
     misfit = is_misfit(units, g, -units.average(dg), slack=1 / (rho * scale))

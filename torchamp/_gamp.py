@@ -40,11 +40,14 @@ class GAMP(Layer[GAMPState]):
         A     = -alpha mean(dg)
         a, v  = prior.denoise(A, F^T g + A a)
 
+    With K hidden units, a and g are K-vectors, and v, V, dg and A are K x K matrices.
+
     Args:
         damping: the weight of the old g, A and B, in [0, 1). By default there is none
             until the estimate oscillates, and then as much as it takes to stop that.
-        start: "random" (near the prior's mean), "spectral", or an estimate of shape (N,) or
-            (*batch, N). "auto" is the prior's mean, or "spectral" if the model is stuck there.
+        start: "random" (near the prior's mean), "spectral", or an estimate shaped like the
+            teacher. "auto" is the prior's mean, or "spectral" if the model is stuck there; for
+            several units it is "random", which breaks the symmetry between them.
         start_variance: the error per weight of a given estimate. By default it is fitted to y.
         seed: for the random and spectral starts.
         backend: "auto" uses compiled kernels for a large F on the CPU, "numba" for one of any
@@ -118,29 +121,21 @@ class GAMP(Layer[GAMPState]):
         m, n = data.F.shape[-2:]
 
         variance = units.average(state.variance)
-        floor = (state._rho * self._resolution(y)).expand_as(state._scale)
-        V = units.at_least(variance, floor)
+        floor = state._rho * self.model._resolution(y)
+        V = units.invertible(variance, floor)
         V = per_member(state._scale, V) * V
         offset = units.apply(V, state._score)
         g, dg, field = self._operator(data).sweep(state.mean, offset, channel, y, V, state._scale)
         curvature = -units.average(dg)
         A = m / n * per_member(state._scale, V) * curvature
 
-        # Once all but a few weights are pinned to atoms, no sample may be left within sqrt(V) of
-        # a kink. A would then collapse, and the solution be forgotten.
-        error, previous = units.size(variance), units.size(state._precision)
-        pinned = (n * previous * error < 1) & (error < 0.01 * state._rho)
-        # Near a symmetric point chance can make A negative. Its twin, alpha mean(g^2), never is.
-        twin = m / n * state._scale * units.mean_square(g)
-        A = units.at_least(
-            A, torch.where(pinned, previous, (0.25 * twin).clamp(max=1 / state._rho))
-        )
+        A = units.at_least(A, self._least_precision(state, variance, g))
         B = field + units.apply(A, state.mean)
 
         weight = state._damping
         damped_A = torch.lerp(A, state._precision, per_member(weight, A))
         damped_B = torch.lerp(B, state._field, per_member(weight, B))
-        mean, new_variance = self.model.prior.denoise(damped_A, damped_B)
+        mean, new_variance = units.denoise(self.model.prior, damped_A, damped_B)
         proposed = dataclasses.replace(
             state,
             mean=mean,
@@ -151,8 +146,21 @@ class GAMP(Layer[GAMPState]):
             _update=mean - state.mean,
             _damping=self._next_damping(state, mean - state.mean),
         )
-        recovered = (error <= floor) & ~_diagnosis.is_misfit(units, g, curvature)
+        recovered = (units.size(variance) <= floor) & ~_diagnosis.is_misfit(units, g, curvature)
         return select(recovered, state, proposed)
+
+    def _least_precision(self, state: GAMPState, variance: Tensor, g: Tensor) -> Tensor:
+        units = self.model._units
+        n, m = units.columns(state.mean).shape[-2], units.columns(g).shape[-2]
+        # Near a symmetric point chance can make A negative. Its twin, alpha mean(g g^T), never is.
+        twin = units.gram(g, g)
+        share = 0.25 * m / n * state._scale
+        twin = twin * per_member(share / (share * units.size(twin) * state._rho).clamp(min=1), twin)
+        # Once all but a few of a unit's weights are pinned to atoms, no sample may be left within
+        # sqrt(V) of a kink. A would then collapse, and the solution be forgotten.
+        error, previous = units.diagonal(variance), units.diagonal(state._precision)
+        pinned = (n * previous * error < 1) & (error < 0.01 * state._rho)
+        return twin + units.from_diagonal(pinned * (previous - units.diagonal(twin)).relu())
 
     def _next_damping(self, state: GAMPState, update: Tensor) -> Tensor:
         if self.damping is not None:
@@ -167,10 +175,6 @@ class GAMP(Layer[GAMPState]):
 
     def _operator(self, data: GLMData) -> Dense:
         return Dense(data.F, self.model._units, self.backend)
-
-    def _resolution(self, like: Tensor) -> float:
-        """The relative variance below which rounding error, in F a or in the score, takes over."""
-        return max((10 * torch.finfo(like.dtype).eps) ** 2, self.model.channel._smallest_variance)
 
     def _change(self, old: GAMPState, new: GAMPState) -> Tensor:
         units = self.model._units

@@ -35,9 +35,14 @@ class GLM(nn.Module):
                 "GLM takes a prior and then a channel, both instances, as in "
                 f"GLM(priors.Gaussian(), channels.Sign()); got {prior!r} and {channel!r}."
             )
+        if channel.k > 1:
+            prior._check_units(channel.k)
         self.prior = prior
         self.channel = channel
-        self._units = Units()
+
+    @property
+    def _units(self) -> Units:
+        return self.channel._units
 
     @torch.no_grad()
     def sample(
@@ -51,7 +56,7 @@ class GLM(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, GLMData]:
-        """Draw a teacher of shape (*batch, n) and its M = round(alpha n) labelled samples.
+        """Draw a teacher, (*batch, n) or for K units (*batch, n, K), and round(alpha n) samples.
 
         One seed gives the same instance in float32 and float64, and a larger alpha only adds
         samples. Without a seed, one is drawn from torch's global generator. Each member of a batch
@@ -96,7 +101,11 @@ class GLM(nn.Module):
 
     def _off_zero(self, V: Tensor) -> Tensor:
         """A variance of the field that channels can divide by, even after exact recovery."""
-        return V + self._units.identity(torch.finfo(V.dtype).eps ** 2 * self._rho(V))
+        return self._units.invertible(V, self._resolution(V) * self._rho(V))
+
+    def _resolution(self, like: Tensor) -> float:
+        """The relative variance below which rounding error, in F a or in the score, takes over."""
+        return max((10 * torch.finfo(like.dtype).eps) ** 2, self.channel._smallest_variance)
 
     def _is_blind_at_zero(self) -> bool:
         """Whether the estimate 0 is a fixed point of AMP, from which it needs a push."""

@@ -11,6 +11,8 @@ from torch import Tensor
 from torchamp import metrics
 from torchamp._result import Result
 
+_TILE = np.ones((16, 16))  # pixels for one entry of an overlap matrix
+
 
 class Monitor:
     """Logs the error, overlap and variance of every step, averaged over the batch.
@@ -21,6 +23,8 @@ class Monitor:
         prediction = theory.state_evolution(model, alpha, steps=30)
         with ta.Monitor("runs/perceptron", teacher, prediction) as monitor:
             ta.solve(ta.GAMP(model), data, monitor=monitor)
+
+    With several hidden units, it also logs the overlap matrix, by entries and as an image.
 
     Args:
         teacher: without it, only the variance is known.
@@ -61,7 +65,16 @@ class Monitor:
         self._write(self._writer, int(np.max(result.steps)), variance, mse, overlap)
 
     def _write(self, writer: Any, step: int, variance: float, mse: Any, overlap: Any) -> None:
-        for tag, value in {"variance": variance, "mse": mse, "overlap": overlap}.items():
+        scalars = {"variance": variance, "mse": mse}
+        if overlap is not None:
+            scalars |= overlap_means(overlap)
+        if np.ndim(overlap) == 2:
+            for (row, column), entry in np.ndenumerate(overlap):
+                if row == column or len(overlap) <= 4:  # while there are few enough to look at
+                    scalars[f"overlap_entries/{row + 1},{column + 1}"] = entry
+            shades = np.kron(np.clip(np.abs(overlap) / (np.abs(overlap).max() + mse), 0, 1), _TILE)
+            writer.add_image(self._prefix + "overlap_matrix", shades, step, dataformats="HW")
+        for tag, value in scalars.items():
             if value is not None:
                 write_scalar(writer, self._prefix + tag, value, step)
 
@@ -73,6 +86,14 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def overlap_means(overlap: np.ndarray) -> dict[str, float]:
+    """The overlap, or for a matrix its means on and off the diagonal."""
+    if np.ndim(overlap) == 0:
+        return {"overlap": float(overlap)}
+    k, trace = len(overlap), overlap.trace()
+    return {"overlap": trace / k, "overlap_off_diagonal": (overlap.sum() - trace) / (k * k - k)}
 
 
 def write_scalar(writer: Any, tag: str, value: float, step: int) -> None:

@@ -31,8 +31,8 @@ class Result:
     """The posterior as AMP sees it.
 
     Attributes:
-        mean: the posterior mean of each weight, (*batch, N).
-        variance: its posterior variance, (*batch, N).
+        mean: the posterior mean of each weight, (*batch, N) or for K units (*batch, N, K).
+        variance: its variance, (*batch, N), or the covariance of the units, (*batch, N, K, K).
         steps: steps taken: an int, or for a batch a NumPy array of shape `batch`.
         status: a `Status`, or for a batch a NumPy array of them.
         model: the model that the run assumed.

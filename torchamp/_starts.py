@@ -30,9 +30,9 @@ class Starts:
         self.shape = (*scale.shape, self.n, *model._units.shape)
 
     def named(self, name: str) -> Start:
-        if name == "auto":
+        if name == "auto" and self.model.channel.k == 1:
             return self.spectral() if self.model._is_blind_at_zero() else self.prior()
-        return self.random() if name == "random" else self.spectral()
+        return self.spectral() if name == "spectral" else self.random()
 
     def prior(self) -> Start:
         mean, variance = self.model.prior._moments(self.y)
@@ -50,10 +50,10 @@ class Starts:
         Power iteration yields the matching score too, so the Onsager term is right from the first
         step, and the scale is set so that state evolution applies from there.
         """
-        if not self.model._is_blind_at_zero():
+        if self.model.channel.k > 1 or not self.model._is_blind_at_zero():
             raise ValueError(
-                "The spectral start is for an even channel, such as Door or Abs, with a prior of "
-                "mean zero. This model learns from the first step: use start='auto'."
+                "The spectral start is for an even channel, such as Door or Abs, with one unit and "
+                "a prior of mean zero. Use start='auto'."
             )
         rho, alpha = self.model._rho(self.y), self.m / self.n
         V = (self.scale * rho)[..., None]
@@ -83,9 +83,12 @@ class Starts:
             )
         units, channel = self.model._units, self.model.channel
         mean, rho = mean.to(self.y).expand(self.shape), self.model._rho(self.y)
-        if self.model._is_blind_at_zero():  # where an estimate of zero would stay for good
-            is_zero = units.mean_square(mean) < 1e-12 * rho
-            mean = torch.where(per_member(is_zero, mean), self.random().mean, mean)
+        # An estimate of zero, or one with identical units, may stay that way for good.
+        if units.k > 1 or self.model._is_blind_at_zero():
+            differences = mean.diff() if units.k > 1 else mean
+            is_symmetric = units.mean_square(differences) < 1e-12 * rho
+            push = self.random().mean - self.prior().mean
+            mean = mean + per_member(is_symmetric, mean) * push
         # Discrete labels inform only through the samples within sqrt(V) of a kink: keep some.
         lowest = 1e-8 if channel.labels is None else min((30 / self.m) ** 2, 0.01)
         if variance is not None:

@@ -1,15 +1,17 @@
 """The algebra of per-unit means and covariances: the one place that branches on K.
 
-With one hidden unit a "vector" and a "matrix" are both plain numbers, so that tensors have shape
-(*batch, N). The step and the operators are written against this interface alone.
+With K hidden units, a row holds a vector (K,) or a matrix (K, K). With one unit both are plain
+numbers, with no trailing axis. A matrix shared by all rows keeps a row axis of length 1.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
 class Units:
-    """K = 1. Covariances shared by all rows keep a row axis of length 1."""
+    """K = 1."""
 
     k = 1
     shape: tuple[int, ...] = ()
@@ -23,30 +25,91 @@ class Units:
 
     def average(self, matrices: Tensor) -> Tensor:
         """The mean over rows."""
-        return matrices.mean(-1, keepdim=True)
+        return matrices.mean(-1 - 2 * len(self.shape), keepdim=True)
 
     def apply(self, matrix: Tensor, vectors: Tensor) -> Tensor:
+        """A shared matrix times each row's vector."""
         return matrix * vectors
 
     def gram(self, left: Tensor, right: Tensor) -> Tensor:
         """The mean over rows of left right^T."""
         return self.average(left * right)
 
+    def diagonal(self, matrices: Tensor) -> Tensor:
+        return matrices
+
+    def from_diagonal(self, vectors: Tensor) -> Tensor:
+        return vectors
+
     def identity(self, multiple: Tensor) -> Tensor:
         """`multiple`, of shape (*batch,), times the identity."""
-        return multiple[..., None]
+        return self.from_diagonal(
+            self.vectors(multiple[..., None, None].expand(*multiple.shape, 1, self.k))
+        )
 
     def size(self, matrix: Tensor) -> Tensor:
-        """The mean eigenvalue, of shape (*batch,)."""
-        return matrix[..., 0]
+        """The mean eigenvalue of a shared matrix, of shape (*batch,)."""
+        return self.columns(self.diagonal(matrix)).mean((-2, -1))
 
     def at_least(self, matrix: Tensor, floor: Tensor) -> Tensor:
-        """The matrix with no eigenvalue below `floor`, of shape (*batch,)."""
-        return torch.maximum(matrix, floor[..., None])
+        """The nearest matrix that exceeds the matrix `floor`."""
+        return torch.maximum(matrix, floor)
+
+    def invertible(self, covariance: Tensor, floor: Tensor) -> Tensor:
+        """With no eigenvalue below the number `floor`."""
+        return covariance.clamp(min=floor)
 
     def mean_square(self, vectors: Tensor) -> Tensor:
         """Over rows and units, of shape (*batch,)."""
         return self.columns(vectors).square().mean((-2, -1))
+
+    def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+        return prior.denoise(A, B)
+
+
+class _Several(Units):
+    def __init__(self, k: int) -> None:
+        self.k, self.shape = k, (k,)
+
+    def columns(self, vectors: Tensor) -> Tensor:
+        return vectors
+
+    def vectors(self, columns: Tensor) -> Tensor:
+        return columns
+
+    # Products are taken in float64, which autocast and TF32 leave alone.
+    def apply(self, matrix: Tensor, vectors: Tensor) -> Tensor:
+        return (vectors.double() @ matrix.squeeze(-3).mT.double()).to(vectors.dtype)
+
+    def gram(self, left: Tensor, right: Tensor) -> Tensor:
+        return (left.mT.double() @ right.double() / left.shape[-2]).to(left.dtype).unsqueeze(-3)
+
+    def diagonal(self, matrices: Tensor) -> Tensor:
+        return matrices.diagonal(dim1=-2, dim2=-1)
+
+    def from_diagonal(self, vectors: Tensor) -> Tensor:
+        return torch.diag_embed(vectors)
+
+    def at_least(self, matrix: Tensor, floor: Tensor) -> Tensor:
+        excess = (matrix - floor).double()
+        values, basis = torch.linalg.eigh(excess.detach().nan_to_num(0, 0, 0))
+        # Scaling each entry in the eigenbasis by a divided difference of relu gives the clipped
+        # matrix, and also its derivative, which autograd gets wrong for equal eigenvalues.
+        rise = values.relu()[..., None] + values.relu()[..., None, :]
+        run = values.abs()[..., None] + values.abs()[..., None, :]
+        clipped = basis @ (rise / run.clamp(min=1e-300) * (basis.mT @ excess @ basis)) @ basis.mT
+        return floor + clipped.to(matrix.dtype)
+
+    def invertible(self, covariance: Tensor, floor: Tensor) -> Tensor:
+        rounding = 10 * torch.finfo(covariance.dtype).eps
+        return covariance + torch.diag_embed(floor + rounding * self.diagonal(covariance))
+
+    def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+        return prior._coupled(A.squeeze(-3), B)[1:]
+
+
+def units_for(k: int) -> Units:
+    return Units() if k == 1 else _Several(k)
 
 
 def per_member(value: Tensor, like: Tensor) -> Tensor:

@@ -30,12 +30,18 @@ _STAGES = (0.9, 0.3, 0.02)
 
 @torch.no_grad()
 def check_derivatives(
-    part: Prior | Channel, *, tolerance: float = 1e-5, seed: int = 0
+    part: Prior | Channel, *, tolerance: float | None = None, seed: int = 0
 ) -> dict[str, float]:
     """Compare `denoise` or `score` with finite differences, of itself and of `log_partition`.
 
-    Discrepancies are relative. Identities that need `log_partition` are skipped if there is none.
+    Discrepancies are relative, and by default may reach 1e-5; or 1e-2 for a channel that
+    integrates numerically over several units. Identities that need `log_partition` are skipped if
+    there is none.
     """
+    if tolerance is None:
+        tolerance = (
+            1e-2 if isinstance(part, Channel) and part.k > 1 and part._smallest_variance else 1e-5
+        )
     source = generator(seed, Stream.PROBE)
     found: dict[str, float] = {}
     for unknown in _STAGES:
@@ -73,11 +79,12 @@ def check_nishimori(
             scale = x.square().mean()
         else:
             y, omega, V, z = _observe_fields(_as_channel(part), unknown, samples, source)
-            g, dg = part.score(y, omega, V)
+            e = _direction(part)
+            g, dg = _along(e, *part.score(y, omega, V))
             sides = {
                 "E g = 0": (g, 0 * g),
                 "E g^2 = -E dg": (g * g, -dg),
-                "E g (z - omega) = V E g^2": (g * (z - omega), V * g * g),
+                "E g (z - omega) = V E g^2": (g * _along(e, z - omega)[0], unknown * g * g),
             }
             scale = torch.ones(())
         for name, (left, right) in sides.items():
@@ -119,9 +126,22 @@ def _observe_weights(
 def _observe_fields(
     channel: Channel, unknown: float, count: int, source: torch.Generator
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    omega = math.sqrt(1 - unknown) * _normal(source, count)
-    z = omega + math.sqrt(unknown) * _normal(source, count)
-    return channel.sample(z, source), omega, torch.tensor(unknown, dtype=torch.float64), z
+    shape = count, *channel._units.shape
+    omega = math.sqrt(1 - unknown) * _normal(source, *shape)
+    z = omega + math.sqrt(unknown) * _normal(source, *shape)
+    return channel.sample(z, source), omega, channel._isotropic(unknown, z), z
+
+
+def _direction(channel: Channel) -> Tensor:
+    """With several units, identities are checked along one unit vector in general position."""
+    direction = torch.arange(1.0, channel.k + 1, dtype=torch.float64) - 0.3 * channel.k
+    return channel._units.vectors(direction / direction.norm())
+
+
+def _along(e: Tensor, vectors: Tensor, matrices: Tensor | None = None) -> tuple[Tensor, ...]:
+    if matrices is None:
+        return (vectors @ e if e.dim() else vectors,)
+    return (vectors @ e, e @ matrices @ e) if e.dim() else (vectors, matrices)
 
 
 def _slope(function: Callable[[Tensor], Tensor], x: Tensor, step: Tensor | float) -> Tensor:
@@ -151,14 +171,18 @@ def _channel_derivatives(
     channel: Channel, unknown: float, source: torch.Generator
 ) -> dict[str, tuple[Tensor, Tensor]]:
     y, omega, V, _ = _observe_fields(channel, unknown, 200, source)
-    g, dg = channel.score(y, omega, V)
-    step = 1e-3 * math.sqrt(unknown)
-    pairs = {"dg = d g/d omega": (dg, _slope(lambda w: channel.score(y, w, V)[0], omega, step))}
+    e, units = _direction(channel), channel._units
+    zero, step = torch.zeros((), dtype=torch.float64), 1e-3 * math.sqrt(unknown)
+    full_g, full_dg = channel.score(y, omega, V)
+    g, dg = _along(e, full_g, full_dg)
+    slope = _slope(lambda t: _along(e, channel.score(y, omega + t * e, V)[0])[0], zero, step)
+    pairs = {"dg = d g/d omega": (dg, slope)}
     with contextlib.suppress(NotImplementedError):
-        in_omega = _slope(lambda w: channel.log_partition(y, w, V), omega, step)
-        in_V = _slope(lambda V: channel.log_partition(y, omega, V), V, 1e-3 * V)
+        in_omega = _slope(lambda t: channel.log_partition(y, omega + t * e, V), zero, step)
+        in_V = _slope(lambda t: channel.log_partition(y, omega, V * (1 + t)), zero, 1e-3)
         pairs["g = d ln Z/d omega"] = g, in_omega
-        pairs["dg + g^2 = 2 d ln Z/dV"] = dg + g * g, 2 * in_V
+        heat = units.columns(units.diagonal(full_dg) + full_g.square()).sum(-1)
+        pairs["dg + g^2 = 2 d ln Z/dV"] = heat, 2 * in_V / unknown
         if channel.labels is not None:
             labels = channel._probe_labels()[:, None]
             total = channel.log_partition(labels, omega, V).exp().sum(0)

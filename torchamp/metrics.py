@@ -1,6 +1,6 @@
 """How close an estimate is to the teacher, up to what the model cannot tell apart.
 
-Estimates and teachers have shape (*batch, N), and each function returns one value per member.
+Estimates and teachers have shape (*batch, N), or (*batch, N, K) for K hidden units.
 
 >>> import torch, torchamp as ta
 >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Abs())
@@ -9,6 +9,7 @@ Estimates and teachers have shape (*batch, N), and each function returns one val
 tensor(0.)
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,16 @@ def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
             f"The estimate has shape {tuple(estimate.shape)} and the teacher "
             f"{tuple(teacher.shape)}; they must match."
         )
-    if not as_model(model)._hides_sign():
+    if as_model(model).channel.k > 1:
+        overlaps = model._units.gram(estimate.detach(), teacher.detach()).squeeze(-3)
+        if overlaps.shape[-1] != model.channel.k:
+            raise ValueError(
+                f"The last axis must hold the {model.channel.k} units, got {tuple(estimate.shape)}."
+            )
+        signs, flat = model.prior._is_even(), overlaps.reshape(-1, *overlaps.shape[-2:])
+        moves = [model.channel._alignment(one, signs) for one in flat.double().cpu().numpy()]
+        return estimate @ torch.from_numpy(np.stack(moves)).view(overlaps.shape).to(estimate)
+    if not model._hides_sign():
         return estimate
     return torch.where((estimate * teacher).sum(-1, keepdim=True) < 0, -estimate, estimate)
 
@@ -36,6 +46,6 @@ def mse(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
 
 
 def overlap(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
-    """estimate . teacher / N, after aligning. It is not normalised."""
+    """estimate . teacher / N, after aligning: a K x K matrix for K units. It is not normalised."""
     units = model._units
     return units.gram(align(model, estimate, teacher), teacher).squeeze(-1 - 2 * len(units.shape))

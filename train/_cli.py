@@ -39,6 +39,7 @@ Density = Annotated[float | None, _model_option("Fraction of nonzero weights.")]
 Noise = Annotated[float | None, _model_option("Variance of the channel's noise.")]
 Flip = Annotated[float | None, _model_option("Probability that a label is flipped.")]
 Width = Annotated[float | None, _model_option("Half-width of the door.")]
+Units = Annotated[int | None, _model_option("Number of hidden units.")]
 
 
 @app.command()
@@ -50,13 +51,19 @@ def thresholds(
     noise: Noise = None,
     flip: Flip = None,
     width: Width = None,
+    k: Units = None,
 ) -> None:
-    """Print a model's phase transitions."""
+    """Print a model's phase transitions. The model may also be large-committee."""
     import theory
     from train._model_spec import build_model
     from train._report import format_thresholds, model_title
 
-    parameters = {"density": density, "noise": noise, "flip": flip, "width": width}
+    parameters = {"density": density, "noise": noise, "flip": flip, "width": width, "k": k}
+    if model == "large-committee":
+        print(
+            f"The large committee, in alpha / K\n\n{format_thresholds(theory.thresholds(theory.LargeCommittee()))}"
+        )
+        return
     built = build_model(model, prior, channel, parameters)
     print(f"{model_title(built)}\n\n{format_thresholds(theory.thresholds(built))}")
 
@@ -70,7 +77,11 @@ def curve(
     noise: Noise = None,
     flip: Flip = None,
     width: Width = None,
-    n: Annotated[int, typer.Option(min=2, help="Input dimension.")] = 2000,
+    k: Units = None,
+    n: Annotated[
+        int | None,
+        typer.Option(min=2, help="Input dimension: by default 2000, or less with hidden units."),
+    ] = None,
     alphas: Annotated[
         str | None, typer.Option(help="Such as 1,1.2,1.6. By default they span the thresholds.")
     ] = None,
@@ -79,12 +90,14 @@ def curve(
     dtype: Annotated[Precision, typer.Option(help="Precision of the runs.")] = Precision.float32,
     damping: Annotated[float | None, typer.Option(help="By default it adapts.")] = None,
     max_steps: Annotated[int, typer.Option(min=1, help="For each run.")] = 1000,
+    tol: Annotated[
+        float | None, typer.Option(min=0, help="As in solve, but 1e-4 with hidden units.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="By default a folder in runs/.")] = None,
 ) -> None:
     """Draw a learning curve: the Bayes-optimal error, state evolution and AMP runs."""
     chosen = None if alphas is None else _parse_alphas(alphas)
 
-    import theory
     import torchamp as ta
     from torchamp._glm import as_device
     from train import _curve, _report
@@ -92,25 +105,29 @@ def curve(
     from train._output import Output
     from train._plots import plot_curve
 
-    parameters = {"density": density, "noise": noise, "flip": flip, "width": width}
+    parameters = {"density": density, "noise": noise, "flip": flip, "width": width, "k": k}
     built = build_model(model, prior, channel, parameters)
     ta.GAMP(built, damping=damping)  # refuse bad settings before anything is written
-    transitions, title = theory.thresholds(built), _report.model_title(built)
+    n = n or _curve.default_size(built)
+    transitions, title = _curve.thresholds_if_any(built), _report.model_title(built)
     settings = _curve.Settings(
         n=n,
-        alphas=chosen or _curve.default_alphas(transitions),
+        alphas=chosen or _curve.default_alphas(built),
         seeds=seeds,
         device=str(as_device(device)),
         dtype=dtype.value,
         damping=damping,
         max_steps=max_steps,
+        tol=1e-4 if tol is None and built.channel.k > 1 else tol,
     )
     if round(settings.alphas[0] * n) == 0:
         raise ValueError(f"alpha = {settings.alphas[0]} and n = {n} give no samples; raise either.")
     name = re.sub(r"[^\w-]+", "-", model or "curve").strip("-")
     output = Output(out, name, {"model": title, **dataclasses.asdict(settings)})
 
-    print(f"{title}\n\n{_report.format_thresholds(transitions)}\n", flush=True)
+    print(f"{title}\n", flush=True)
+    if transitions is not None:
+        print(f"{_report.format_thresholds(transitions)}\n", flush=True)
     table = _curve.run_curve(built, settings, output.logdir)
     output.save_table(table)
     print(f"\n{_report.format_curve(built, table)}\n")

@@ -16,14 +16,25 @@ from tqdm import tqdm
 
 import theory
 import torchamp as ta
+from theory._results import THRESHOLD_NAMES
+from torchamp._monitor import overlap_means
 from torchamp._random import Stream, generator
 
 ERRORS = ("mse", "label_mse", "misclassification")
 THEORIES = {"bayes": theory.bayes_optimal, "state_evolution": theory.amp_limit}
 
-_COLUMNS = ["method", "alpha", "seed", *ERRORS, "overlap", "variance", "steps", "status"]
+_COLUMNS = [
+    "method",
+    "alpha",
+    "seed",
+    *ERRORS,
+    "overlap",
+    "overlap_off_diagonal",
+    "variance",
+    "steps",
+    "status",
+]
 _TEST_SAMPLES = 50_000
-_PREDICTED_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,11 +46,30 @@ class Settings:
     dtype: str
     damping: float | None
     max_steps: int
+    tol: float | None
 
 
-def default_alphas(thresholds: theory.Thresholds) -> tuple[float, ...]:
+def thresholds_if_any(model: ta.GLM) -> theory.Thresholds | None:
+    try:
+        return theory.thresholds(model)
+    except NotImplementedError:
+        if model.channel.k == 1:
+            raise
+        return None
+
+
+def default_size(model: ta.GLM) -> int:
+    """Smaller where a step costs more, so that a curve takes minutes at most."""
+    return {1: 2000, 2: 1000, 3: 400}.get(model.channel.k, 200)
+
+
+def default_alphas(model: ta.GLM) -> tuple[float, ...]:
     """About ten round values that reach well past the last transition."""
-    last = max((t for t in dataclasses.astuple(thresholds) if t), default=3.0)
+    found = thresholds_if_any(model)
+    values = [getattr(found, name, None) for name in THRESHOLD_NAMES]
+    last = max((value for value in values if value), default=3.0)
+    if found is not None and found.instability and not found.algorithmic:
+        last *= 2  # a smooth transition takes longer to show
     scale = 10 ** math.floor(math.log10(0.135 * last))
     step = scale * min((1, 2, 2.5, 5, 10), key=lambda s: abs(math.log(s * scale / (0.135 * last))))
     return tuple(round(step * i, 10) for i in range(1, math.ceil(1.33 * last / step) + 1))
@@ -51,18 +81,33 @@ def run_curve(model: ta.GLM, settings: Settings, logdir: Path) -> pd.DataFrame:
     runs = _amp_rows(model, settings, logdir)
     rows += tqdm(runs, total=settings.seeds * len(settings.alphas), desc="AMP", unit="run")
     table = pd.DataFrame(rows, columns=_COLUMNS)
-    return table.astype({"seed": "Int64", "steps": "Int64", "misclassification": float})
+    return table.astype(
+        {
+            "seed": "Int64",
+            "steps": "Int64",
+            "misclassification": float,
+            "overlap_off_diagonal": float,
+        }
+    )
 
 
 def _theory_rows(model: ta.GLM, alphas: Sequence[float]) -> Iterator[dict[str, Any]]:
     for method, predict in THEORIES.items():
-        fields = {k: v for k, v in vars(predict(model, alphas)).items() if v is not None}
-        for index in range(len(alphas)):
-            yield {"method": method, **{name: values[index] for name, values in fields.items()}}
+        prediction = predict(model, alphas)
+        errors = {name: getattr(prediction, name) for name in ERRORS}
+        for index, alpha in enumerate(alphas):
+            row = {name: values[index] for name, values in errors.items() if values is not None}
+            yield {
+                "method": method,
+                "alpha": alpha,
+                **row,
+                **overlap_means(prediction.overlap[index]),
+            }
 
 
 def _amp_rows(model: ta.GLM, settings: Settings, logdir: Path) -> Iterator[dict[str, Any]]:
     layer = ta.GAMP(model, damping=settings.damping)
+    predicted_steps = min(100 if model.channel.k == 1 else 20, settings.max_steps)
     for seed in range(settings.seeds):
         # Drawing F costs as much as many steps, so each alpha takes the first rows of one draw.
         teacher, whole = model.sample(
@@ -78,11 +123,13 @@ def _amp_rows(model: ta.GLM, settings: Settings, logdir: Path) -> Iterator[dict[
                 warnings.simplefilter("ignore", ta.ConvergenceWarning)  # the status is reported
                 monitor = None
                 if seed == 0:
-                    prediction = theory.state_evolution(model, alpha, _PREDICTED_STEPS)
+                    prediction = theory.state_evolution(model, alpha, predicted_steps)
                     monitor = ta.Monitor(logdir, teacher, prediction, name=f"alpha={alpha:g}")
                     stack.enter_context(monitor)
                 data = ta.GLMData(whole.F[:m], whole.y[:m])
-                result = ta.solve(layer, data, max_steps=settings.max_steps, monitor=monitor)
+                result = ta.solve(
+                    layer, data, max_steps=settings.max_steps, tol=settings.tol, monitor=monitor
+                )
             yield {"method": "amp", "alpha": alpha, "seed": seed, **_measure(result, teacher, seed)}
         del whole, data  # before the next draw, or two matrices are in memory at once
 
@@ -94,7 +141,7 @@ def _measure(result: ta.Result, teacher: Tensor, seed: int) -> dict[str, Any]:
         return row
     return row | {
         "mse": ta.metrics.mse(model, result.mean, teacher).item(),
-        "overlap": ta.metrics.overlap(model, result.mean, teacher).item(),
+        **overlap_means(ta.metrics.overlap(model, result.mean, teacher).cpu().numpy()),
         "variance": units.size(units.average(result.variance)).item(),
         **_label_errors(result, teacher, seed),
     }

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import theory
 import torchamp as ta
-from train._curve import THEORIES, Settings, shown_errors, summarise
+from train._curve import THEORIES, Settings, shown_errors, summarise, thresholds_if_any
 
 _AXIS_LABELS = {
     "mse": "mean squared error per weight",
@@ -33,12 +33,17 @@ _STYLE = {
 
 
 def plot_curve(model: ta.GLM, table: pd.DataFrame, settings: Settings, title: str) -> Figure:
-    thresholds = theory.thresholds(model)
+    found = thresholds_if_any(model)
+    thresholds = found or theory.Thresholds(
+        it=None, algorithmic=None, spinodal=None, instability=None
+    )
     right = 1.03 * max(settings.alphas)
     # A point just either side of each jump makes it vertical.
     jumps = [t for t in (thresholds.it, thresholds.algorithmic) if t and t < right]
     beside = [t * side for t, side in itertools.product(jumps, (1 - 1e-6, 1 + 1e-6))]
     grid = np.sort([*np.linspace(0, right, 200), *beside])
+    if found is None:  # each point then costs a whole run of state evolution
+        grid = np.array(settings.alphas)
     lines = {method: predict(model, grid) for method, predict in THEORIES.items()}
 
     with rc_context(_STYLE):  # type: ignore[arg-type]

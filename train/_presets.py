@@ -8,4 +8,8 @@ PRESETS = {
     "phase-retrieval": ("Gaussian", "Abs"),
     "logistic-regression": ("Gaussian", "Logistic"),
     "cdma": ("Rademacher", "Linear(noise=0.05)"),
+    "committee": ("Gaussian", "Committee(k=2)"),
+    "binary-committee": ("Rademacher", "Committee(k=2)"),
+    "soft-committee": ("Gaussian", "SoftCommittee(k=2)"),
+    "parity": ("Gaussian", "Parity(k=2)"),
 }

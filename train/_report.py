@@ -22,7 +22,10 @@ def format_thresholds(thresholds: theory.Thresholds) -> str:
     lines = [f"{'threshold':<12} {'alpha':>10}"]
     for name, meaning in _MEANINGS.items():
         value = getattr(thresholds, name)
-        lines.append(f"{name:<12} {'none' if value is None else f'{value:.6f}':>10}  {meaning}")
+        text = "none" if value is None else f"{value:.6f}"
+        error = getattr(thresholds.standard_error, name, None)
+        spread = f" (+/- {error:.1g})" if error and error > 1e-7 else ""
+        lines.append(f"{name:<12} {text:>10}  {meaning}{spread}")
     start, stop = thresholds.it, thresholds.algorithmic
     if start is None or start == stop:
         return "\n".join([*lines, "\nThere is no hard phase."])

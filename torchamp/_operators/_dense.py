@@ -1,11 +1,11 @@
 """A dense F, served by compiled kernels where they pay and by plain torch elsewhere."""
 
-import contextlib
 
 import torch
 from torch import Tensor
 
 from torchamp._operators._score_table import tabulate
+from torchamp._parameters import full_precision
 from torchamp._units import Units
 from torchamp.channels import Channel
 
@@ -64,7 +64,7 @@ class Dense:
         """(F * F) v, a block of rows at a time, for v of shape (*batch, N, columns)."""
         # Allocated first: small results kept between large temporaries would fragment the heap.
         out = v.new_empty(*v.shape[:-2], self.F.shape[-2], v.shape[-1])
-        with _full_precision(self.F):
+        with full_precision(self.F):
             for rows in self._blocks():
                 out[..., rows, :] = self.F[..., rows, :].square() @ v
         return out
@@ -109,13 +109,6 @@ class Dense:
             )
             product = torch.stack([kernel(matrix, operand) for matrix, operand in pairs])
         else:
-            with _full_precision(self.F):
+            with full_precision(self.F):
                 product = rows @ (self.F if transpose else self.F.mT)
         return self.units.vectors(product.reshape(*shape, product.shape[-1]).mT)
-
-
-def _full_precision(F: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Autocast would round the products to three digits."""
-    if torch.amp.is_autocast_available(F.device.type):
-        return torch.autocast(F.device.type, enabled=False)
-    return contextlib.nullcontext()

@@ -2,8 +2,22 @@
 
 from torchamp.channels._additive import Abs, Linear, ReLU
 from torchamp.channels._base import Channel
+from torchamp.channels._committees import Committee, Parity
 from torchamp.channels._custom import Custom
 from torchamp.channels._logistic import Logistic
+from torchamp.channels._soft_committee import SoftCommittee
 from torchamp.channels._thresholds import Door, Sign
 
-__all__ = ["Abs", "Channel", "Custom", "Door", "Linear", "Logistic", "ReLU", "Sign"]
+__all__ = [
+    "Abs",
+    "Channel",
+    "Committee",
+    "Custom",
+    "Door",
+    "Linear",
+    "Logistic",
+    "Parity",
+    "ReLU",
+    "Sign",
+    "SoftCommittee",
+]

@@ -2,11 +2,13 @@
 
 import abc
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchamp._parameters import as_tensors, constant, describe
 from torchamp._random import Stream, generator, uniform_like
+from torchamp._units import Units, units_for
 from torchamp.channels._continuous import label_moments
 from torchamp.channels._evidence import Evidence
 
@@ -21,8 +23,11 @@ class Channel(nn.Module, abc.ABC):
     Attributes:
         labels: every possible label, or None for continuous ones.
         kinks: the values of z where P_out jumps, has a corner or changes quickly.
+        k: the number of hidden units. If there are several, z, omega and g end in an axis of that
+            length, and V and dg in two.
     """
 
+    k = 1
     labels: tuple[float, ...] | None = None
     # The smallest V, relative to the variance of z, at which the score is still accurate.
     _smallest_variance = 0.0
@@ -30,6 +35,10 @@ class Channel(nn.Module, abc.ABC):
     @property
     def kinks(self) -> tuple[float, ...]:
         return ()
+
+    @property
+    def _units(self) -> Units:
+        return units_for(self.k)
 
     @abc.abstractmethod
     def score(self, y: Tensor, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,15 +60,19 @@ class Channel(nn.Module, abc.ABC):
                 f"Define {type(self).__name__}.sample(z, generator) to draw continuous labels."
             )
         labels = constant(self.labels, z)
-        cumulative = self._log_likelihood(labels, z[..., None]).softmax(-1).cumsum(-1)[..., :-1]
-        return labels[(uniform_like(z, generator)[..., None] >= cumulative).sum(-1)]
+        log_probs = self._log_likelihood(labels, z.unsqueeze(-1 - len(self._units.shape)))
+        cumulative = log_probs.softmax(-1).cumsum(-1)[..., :-1]
+        return labels[(uniform_like(log_probs[..., 0], generator)[..., None] >= cumulative).sum(-1)]
 
     def extra_repr(self) -> str:
         return describe(self)
 
     def _log_likelihood(self, y: Tensor, z: Tensor) -> Tensor:
         """ln P_out(y | z), which is ln Z_out as V vanishes."""
-        return self.log_partition(y, z, constant(torch.finfo(z.dtype).eps ** 2, z))
+        return self.log_partition(y, z, self._isotropic(torch.finfo(z.dtype).eps ** 2, z))
+
+    def _isotropic(self, variance: float, like: Tensor) -> Tensor:
+        return self._units.identity(constant(variance, like))[0]
 
     def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
         return Evidence(self.log_partition(y, omega, V), *self.score(y, omega, V))
@@ -71,8 +84,9 @@ class Channel(nn.Module, abc.ABC):
                 f"{self} has continuous labels, so no label has a probability. "
                 "Use predict for the posterior-mean label."
             )
-        labels = constant(self.labels, omega)
-        return self.log_partition(labels, omega[..., None], V[..., None]).softmax(-1)
+        labels, axes = constant(self.labels, omega), len(self._units.shape)
+        omega, V = omega.unsqueeze(-1 - axes), V.unsqueeze(-1 - 2 * axes)
+        return self.log_partition(labels, omega, V).softmax(-1)
 
     def _label_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance of the label when z ~ N(omega, V)."""
@@ -102,17 +116,29 @@ class Channel(nn.Module, abc.ABC):
         """A few possible labels, in float64."""
         if self.labels is not None:
             return torch.tensor(self.labels, dtype=torch.float64)
-        z = torch.linspace(-1.7, 2.1, 8, dtype=torch.float64)
+        z = self._probe_fields(8)
         try:
             return self.sample(z, generator(0, Stream.PROBE))
         except NotImplementedError:
-            return z.abs()
+            return z.abs().view(8, -1)[:, 0]
+
+    def _probe_fields(self, count: int) -> Tensor:
+        """Irregular fields, so that none falls on a kink."""
+        steps = torch.arange(count * self.k, dtype=torch.float64).view(count, *self._units.shape)
+        return 5 * ((0.61803 * steps**2 + 0.4) % 1) - 2.5
+
+    def _alignment(self, overlap: np.ndarray, signs: bool) -> np.ndarray:
+        """The symmetry that best matches an estimate to the teacher, as in `_symmetry`.
+
+        `signs` says whether the prior allows units to change sign.
+        """
+        return np.eye(self.k)
 
     @torch.no_grad()
     def _is_even(self) -> bool:
         """Whether z and -z give the same labels."""
-        omega = torch.tensor([[0.0], [0.13], [0.61], [1.57]], dtype=torch.float64)
-        y, V = self._probe_labels(), constant(0.5, omega)
+        omega = self._probe_fields(4)[:, None]
+        y, V = self._probe_labels(), self._isotropic(0.5, omega)
         forward, backward = self.score(y, omega, V)[0], self.score(y, -omega, V)[0]
         return bool((forward + backward).abs().max() <= 1e-7 * forward.abs().max())
 

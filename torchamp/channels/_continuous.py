@@ -45,6 +45,8 @@ def label_edges(channel: "Channel", omega: Tensor, V: Tensor) -> Tensor:
 @torch.no_grad()
 def label_moments(channel: "Channel", omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
     """Mean and variance of y when z ~ N(omega, V), from a table of its moments given z."""
+    if channel.k > 1:
+        return _sampled_moments(channel, omega, V)
     omega, V = torch.broadcast_tensors(omega, V)
     centre, deviation = (t.double().cpu().reshape(-1, 1, 1) for t in (omega, V.sqrt()))
     limit = float((centre.abs() + _BULK * deviation).max()) + 1e-6
@@ -77,3 +79,18 @@ def _moments_given_z(channel: "Channel", z: Tensor) -> Tensor:
     )
     mean = (posterior * y).sum(-1)
     return torch.stack([mean, (posterior * (y - mean[:, None]).square()).sum(-1)])
+
+
+def _sampled_moments(channel: "Channel", omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+    """With several units there is no table to make, so average over draws."""
+    points = torch.quasirandom.SobolEngine(channel.k, scramble=True, seed=0).draw(1024)
+    normal = torch.special.ndtri(points.clamp(1e-6, 1 - 1e-6)).to(omega)
+    omega, factor = torch.broadcast_tensors(omega[..., None, :], torch.linalg.cholesky_ex(V).L.mT)
+    source = generator(0, Stream.PROBE, device=omega.device)
+    blocks = zip(*(t.reshape(-1, *t.shape[-2:]).split(256) for t in (omega, factor)), strict=True)
+    moments = [
+        torch.stack(torch.var_mean(channel.sample(centre[:, :1] + normal @ root, source), -1))
+        for centre, root in blocks
+    ]
+    variance, mean = torch.cat(moments, -1).view(2, *omega.shape[:-2])
+    return mean, variance

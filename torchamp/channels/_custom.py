@@ -1,14 +1,19 @@
 """A channel from a log-likelihood alone."""
 
+import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._parameters import as_floats, constant
+from torchamp._parameters import as_count, as_floats, constant
 from torchamp.channels._base import JointChannel
 from torchamp.channels._evidence import Evidence
+from torchamp.channels._nested import RULES, smooth_nested
 from torchamp.channels._smoothing import IMPOSSIBLE, smooth
+from torchamp.channels._symmetry import find_symmetries
+from torchamp.channels._vector import in_groups
 
 _BLOCK_ROWS = 2048
 _BINARY = (-1.0, 1.0)
@@ -24,6 +29,8 @@ class Custom(JointChannel):
             peaks. If they move with the label, give a function of y that returns them.
         sampler: draws one label for each z, using torch's global generator, which is seeded for
             it and restored afterwards.
+        k: hidden units, up to 3. With several, z has a last axis of that length, and `kinks` are
+            numbers that apply to each unit.
 
     >>> def cauchit(y, z):
     ...     return torch.log(0.5 + torch.atan(y * z) / torch.pi)
@@ -36,9 +43,6 @@ class Custom(JointChannel):
     ... )
     """
 
-    # dg is a difference of moments divided by V, so rounding takes over below this.
-    _smallest_variance = 1e-10
-
     def __init__(
         self,
         log_likelihood: Callable[[Tensor, Tensor], Tensor],
@@ -46,8 +50,18 @@ class Custom(JointChannel):
         *,
         kinks: Sequence[float] | Callable[[Tensor], Sequence[Tensor | float]] = (),
         sampler: Callable[[Tensor], Tensor] | None = None,
+        k: int = 1,
     ) -> None:
         super().__init__()
+        self.k = as_count("k", k)
+        if k > max(RULES):
+            raise ValueError(
+                f"Custom supports k up to {max(RULES)}, got {k}: its cost is exponential."
+            )
+        if k > 1 and callable(kinks):
+            raise ValueError("With several units, kinks must be numbers.")
+        # dg is a difference of moments divided by V, so their errors take over below this.
+        self._smallest_variance = 1e-10 if k == 1 else 1e-4
         if not callable(log_likelihood):
             raise TypeError(f"log_likelihood must be a function of (y, z), got {log_likelihood!r}.")
         if sampler is not None and labels is _BINARY:
@@ -89,9 +103,25 @@ class Custom(JointChannel):
         return torch.stack(columns, -1).sort(-1).values if columns else y.new_empty(len(y), 0)
 
     def _log_likelihood(self, y: Tensor, z: Tensor) -> Tensor:
-        return self.log_likelihood(*torch.broadcast_tensors(y, z)).to(z.dtype)
+        return self.log_likelihood(*self._paired(y, z)).to(z.dtype)
+
+    def _paired(self, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        y, columns = torch.broadcast_tensors(y[..., None], self._units.columns(z))
+        return y[..., 0], self._units.vectors(columns)
+
+    @functools.cached_property
+    def _symmetries(self) -> np.ndarray:
+        labels = self._probe_labels()[:, None]
+        return find_symmetries(lambda z: self._log_likelihood(labels, z).nan_to_num(), self.k)
+
+    def _alignment(self, overlap: np.ndarray, signs: bool) -> np.ndarray:
+        moves = [move for move in self._symmetries if signs or (move >= 0).all()]
+        return max(moves, key=lambda move: (move * overlap).sum())
 
     def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        if self.k > 1:
+            rule = functools.partial(smooth_nested, self._log_likelihood, self.kinks)
+            return in_groups(rule, self.k, y, omega, V)
         y, omega, V = torch.broadcast_tensors(y, omega, V)
         blocks = zip(*(t.double().flatten().split(_BLOCK_ROWS) for t in (y, omega, V)), strict=True)
         parts = [
@@ -104,24 +134,23 @@ class Custom(JointChannel):
     def _check_labels(self, y: Tensor) -> None:
         super()._check_labels(y)
         if self.labels is None:
-            log_z = self.log_partition(y, constant(0.0, y), constant(1.0, y))
+            log_z = self.log_partition(y, y.new_zeros(self._units.shape), self._isotropic(1.0, y))
             self._refuse(y, log_z <= IMPOSSIBLE / 2, "Its likelihood is zero for every z")
 
     @torch.no_grad()
     def _check_likelihood(self) -> None:
-        # Irregular points, so that none falls on a kink.
-        z = torch.linspace(-3.0123, 2.9876, 24, dtype=torch.float64)
+        z = self._probe_fields(24)
         if self.labels is None:
             y = self.sample(z, torch.Generator().manual_seed(0))
-            if y.shape != z.shape:
+            if y.shape != z.shape[:1]:
                 raise ValueError(f"sampler must return one label for each z, got {y.shape}.")
         elif len(self.labels) < 2 or len(set(self.labels)) < len(self.labels):
             raise ValueError(f"labels must be two or more different numbers, got {self.labels}.")
         else:
-            y, z = torch.broadcast_tensors(constant(self.labels, z), z[:, None])
+            y, z = self._paired(constant(self.labels, z), z[:, None])
 
         values = self.log_likelihood(y, z)
-        if not isinstance(values, Tensor) or values.shape != z.shape:
+        if not isinstance(values, Tensor) or values.shape != y.shape:
             raise ValueError(
                 "log_likelihood must return a tensor with one value for each pair (y, z). "
                 "Write it with elementwise torch functions."
@@ -130,7 +159,8 @@ class Custom(JointChannel):
         if invalid.any():
             raise ValueError(
                 f"log_likelihood returned {values[invalid][0]} at y = {y[invalid][0]:g}, "
-                f"z = {z[invalid][0]:g}. It must return ln P(y | z) for every possible label."
+                f"z = {z[invalid][0].numpy().round(3)}. It must return ln P(y | z) for every "
+                "possible label."
             )
         if self.labels is not None:
             total = values.exp().sum(-1)
@@ -138,7 +168,7 @@ class Custom(JointChannel):
             if abs(total[worst] - 1) > 1e-5:
                 raise ValueError(
                     f"The probabilities of the labels {self.labels} sum to {total[worst]:.6g} at "
-                    f"z = {z[worst, 0]:g}, not to 1. List every label and normalise "
+                    f"z = {z[worst, 0].numpy().round(3)}, not to 1. List every label and normalise "
                     "log_likelihood; for continuous labels, give sampler= instead."
                 )
 

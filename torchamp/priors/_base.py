@@ -41,6 +41,17 @@ class Prior(nn.Module, abc.ABC):
     def extra_repr(self) -> str:
         return describe(self)
 
+    def _check_units(self, k: int) -> None:
+        """Raise unless `_coupled` can serve k hidden units."""
+        raise ValueError(
+            f"{self} has no posterior for {k} coupled units. Use a Gaussian, discrete or "
+            "Gaussian-mixture prior, which can approximate any other."
+        )
+
+    def _coupled(self, A: Tensor, B: Tensor) -> tuple[Tensor, ...]:
+        """ln Z, mean and covariance for several units: A is (*batch, K, K), B (*batch, N, K)."""
+        raise NotImplementedError
+
     def _moments(self, like: Tensor = FLOAT64) -> tuple[Tensor, Tensor]:
         """The prior's own mean and variance."""
         zero = like.new_zeros(())

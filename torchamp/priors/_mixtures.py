@@ -16,6 +16,7 @@ from torchamp._parameters import (
     constant,
 )
 from torchamp.priors._base import Prior
+from torchamp.priors._coupled import MOST_ASSIGNMENTS, coupled_posterior
 
 
 class _Mixture(Prior):
@@ -61,6 +62,18 @@ class _Mixture(Prior):
         chosen = torch.bucketize(uniform, probs.cumsum(0)[:-1], right=True)
         normal = torch.randn(tuple(shape), generator=generator, dtype=torch.float64)
         return means[chosen] + variances[chosen].sqrt() * normal
+
+    def _check_units(self, k: int) -> None:
+        count = len(self._landmarks())
+        if count**k > MOST_ASSIGNMENTS:
+            most = max(units for units in range(k) if count**units <= MOST_ASSIGNMENTS)
+            raise ValueError(
+                f"{self} supports k up to {max(most, 1)}, got {k}: the posterior sums over "
+                f"{count}^k terms. Gaussian weights allow any k."
+            )
+
+    def _coupled(self, A: Tensor, B: Tensor) -> tuple[Tensor, ...]:
+        return coupled_posterior(self._components(B.new_zeros((), dtype=torch.float64)), A, B)
 
     def _log_marginal(self, A: Tensor, B: Tensor) -> Tensor:
         probs, means, variances = self._components(B)

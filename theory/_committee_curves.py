@@ -1,0 +1,149 @@
+"""Curves of fixed points for interchangeable units, tabulated against the conjugate overlap.
+
+Such an overlap has one eigenvalue along the sum of the units and one across it. On the plateau the
+second is zero, and the first gives alpha as in a scalar model. On the specialised branch, the
+conjugate across the sum is chosen, and the one along it is solved for, so that both directions ask
+for the same alpha.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.interpolate import make_interp_spline
+
+from theory._matrix_sides import MatrixSides, Observed, Symmetry
+
+
+class Sample(NamedTuple):
+    """One point of a curve. Fields are stacked, so that all can be interpolated together."""
+
+    log_alpha: np.ndarray
+    log_error_along: np.ndarray
+    log_error_across: np.ndarray
+    prior_part: np.ndarray  # the free entropy less alpha phi
+    phi: np.ndarray
+    log_label_mse: np.ndarray
+    log_misclassification: np.ndarray
+    # On the plateau, the growth of a difference between units, over alpha. Elsewhere, the
+    # logarithm of the ratio of the alphas that the two directions ask for.
+    balance: np.ndarray
+
+
+# Errors are interpolated as ln(error + this), since for discrete weights they vanish very fast.
+ERROR_FLOOR = 1e-10
+
+
+class Curve:
+    """Samples (nodes, fields, replicas) at x = ln(1 + mh variance); alpha ~ x^power near 0."""
+
+    def __init__(self, x: np.ndarray, samples: np.ndarray, power: int) -> None:
+        self.x, self._samples, self._power = x, samples, power
+        self.replicas = samples.shape[-1]
+        mean = samples.mean(-1)
+        mean[:, 0] -= self._singular(x)
+        self._spline = make_interp_spline(x, mean, k=5 if self.replicas == 1 else 3)
+
+    def replica(self, index: int) -> "Curve":
+        return Curve(self.x, self._samples[..., [index % self.replicas]], self._power)
+
+    def grid(self) -> np.ndarray:
+        return np.concatenate([[1e-30, 1e-12], np.geomspace(1e-6, self.x[-1], 1500)])
+
+    def __call__(self, x: np.ndarray) -> Sample:
+        sample = Sample(*np.moveaxis(self._spline(x), -1, 0))
+        return sample._replace(log_alpha=sample.log_alpha + self._singular(x))
+
+    def _singular(self, x: np.ndarray) -> np.ndarray:
+        return self._power * np.log(-np.expm1(-np.maximum(x, 1e-30)))
+
+
+def plateau(sides: MatrixSides) -> Curve:
+    # Far enough to pass the instability, which grows as K^2 and with a small label noise.
+    longest = math.log(30 * sides.k**2 * (300 if sides.channel.labels is None else 4))
+    x = _nodes(longest, 16 if sides.channel.labels is None else 36, crowding=1.5)
+    samples = [_sample(sides, mh, 0.0) for mh in np.expm1(x) / sides.variance]
+    return Curve(x, np.stack(samples), power=1)
+
+
+def specialised(sides: MatrixSides, can_recover: bool) -> Curve:
+    exact = sides.k == 2 and sides.channel.labels is not None
+    count, longest = 44 if exact else 22, 14.0
+    if sides.channel._smallest_variance:
+        longest = min(longest, -math.log(30 * sides.channel._smallest_variance))
+    x = _nodes(longest, count)
+    if sides.is_discrete:
+        # The error falls as exp(-mh gap^2 / 8). Past that, only the channel's noise is left.
+        gap = float(sides.components[1].unique().diff().min())
+        resolved = math.log1p((80 if exact else 50) * sides.variance / gap**2)
+        x = _nodes(resolved, count, crowding=1.3)
+        if not can_recover:
+            x = np.concatenate([x, resolved + np.cumsum(0.2 * 1.4 ** np.arange(9))])
+
+    samples, ratios = [], [0.0, 0.0]
+    for mh in np.expm1(x) / sides.variance:
+        if sides.symmetry is Symmetry.DIAGONAL:
+            samples.append(_sample(sides, mh, mh))
+            continue
+        guess = math.log(1 / sides.variance + mh)
+        log_along, sample = _balanced(sides, guess + ratios[-1], mh, refinements=1 + exact)
+        ratios.append(log_along - guess)
+        samples.append(sample)
+    return Curve(x, np.stack(samples), 2 - sides.k if sides.symmetry is Symmetry.DIAGONAL else 0)
+
+
+def _nodes(longest: float, count: int, crowding: float = 2.0) -> np.ndarray:
+    return longest * ((np.arange(count) + 0.7) / (count - 0.3)) ** crowding
+
+
+def _balanced(
+    sides: MatrixSides, log_along: float, across: float, refinements: int
+) -> tuple[float, np.ndarray]:
+    """Solve with a rough rule, then correct by Newton steps on the fine one."""
+
+    def rough(log_along: float) -> np.ndarray:
+        return _sample(sides, math.exp(log_along), across, rough=True).mean(-1, keepdims=True)
+
+    for _ in range(30):
+        here = rough(log_along)
+        slope = (rough(log_along + 0.02) - here) / 0.02
+        step = float(np.clip(-here[-1, 0] / max(slope[-1, 0], 0.05), -1, 1))
+        log_along += step
+        if abs(step) < 0.03:
+            break
+    else:
+        raise ArithmeticError("The specialised branch of this model could not be followed.")
+    while True:
+        sample = _sample(sides, math.exp(log_along), across)
+        steps = -sample[-1] / slope[-1]
+        refinements -= 1
+        if (refinements <= 0 and abs(steps.mean()) < 0.1) or refinements < -3:
+            return log_along, sample + slope * steps
+        log_along += float(steps.mean())
+
+
+def _sample(sides: MatrixSides, along: float, across: float, rough: bool = False) -> np.ndarray:
+    """The fields of `Sample` for each replica, (fields, replicas)."""
+    mh, flat = sides.matrix(along, across), across == 0
+    prior = sides.denoise(mh, flat=flat, rough=rough)
+    if len(prior.error) == 1 or rough:
+        channel = sides.observe(prior.overlap.mean(0), prior.error.mean(0), flat=flat, rough=rough)
+    else:  # so that each replica also feels its own prior's error
+        pairs = enumerate(zip(prior.overlap, prior.error, strict=True))
+        own = [sides.replica(index).observe(m, V) for index, (m, V) in pairs]
+        channel = Observed(*map(torch.cat, zip(*own, strict=True)))
+
+    fisher_along, fisher_across = sides.eigenvalues(channel.fisher)
+    log_alpha = (along / fisher_along if flat else across / fisher_across).log()
+    errors = [*sides.eigenvalues(prior.error), *channel.label_errors.T]
+    log_errors = [(error + ERROR_FLOOR * sides.variance).log() for error in errors[:2]]
+    fields = Sample(
+        log_alpha,
+        *log_errors,
+        0.5 * (mh * prior.error).sum((-2, -1)) - prior.information,
+        channel.phi,
+        *((error + 1e-300).log() for error in errors[2:]),
+        prior.response * channel.response if flat else (along / fisher_along).log() - log_alpha,
+    )
+    return torch.stack(torch.broadcast_tensors(*fields)).numpy()

@@ -1,0 +1,108 @@
+"""Channels that see only the signs of K hidden units."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchamp._parameters import constant
+from torchamp._units import per_member
+from torchamp.channels._counting import count_evidence
+from torchamp.channels._evidence import Evidence, probit, sign_of
+from torchamp.channels._quadrants import quadrant_evidence
+from torchamp.channels._symmetry import best_assignment
+from torchamp.channels._vector import Accuracy, VectorChannel, mixed, rescaled
+
+# The correlation matrix keeps its eigenvalues above this, which bounds the number of nodes.
+_FLATTEST = 1e-4
+
+
+class _SignUnits(VectorChannel):
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return (0.0,)
+
+    def _standardised(self, V: Tensor) -> tuple[Tensor, Tensor]:
+        """1 / sqrt(V_ll), of shape (groups, 1, K), and the mean correlation between units."""
+        slope, k = V.diagonal(dim1=-2, dim2=-1).rsqrt()[:, None], self.k
+        along = (slope @ V @ slope.mT).flatten() / k
+        if k == 1:
+            return slope, torch.zeros_like(along)
+        return slope, (along.clamp(_FLATTEST, k - (k - 1) * _FLATTEST) - 1) / (k - 1)
+
+
+class Committee(_SignUnits):
+    """The committee machine: y = sign(sum_l sign(z_l)). With even k, a tie gives y = 0.
+
+    omega and g have shape (..., k), and V and dg (..., k, k). For k > 2 the score uses each unit's
+    own variance and the mean correlation between units.
+
+    >>> Committee(2).sample(torch.tensor([[0.3, 1.0], [0.3, -1.0]]))
+    tensor([1., 0.])
+    """
+
+    def __init__(self, k: int) -> None:
+        super().__init__(k, most=31)
+        self.labels = (-1.0, 1.0) if k % 2 else (-1.0, 0.0, 1.0)
+
+    def sample(self, z: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        return sign_of(self._units.columns(z)).sum(-1).sign()
+
+    def _grouped(self, y: Tensor, omega: Tensor, V: Tensor, accuracy: Accuracy) -> Evidence:
+        slope, r = self._standardised(V)
+        side, tie = sign_of(y), y == 0
+        if self.k == 2:
+            signs = torch.stack([side, torch.where(tie, -side, side)], -1)
+            return rescaled(quadrant_evidence(slope * omega, r, signs, tie, accuracy), slope)
+        slope = side[..., None] * slope * (1 - r).rsqrt()[:, None, None]
+        count = self.k // 2 + y.abs()
+        return rescaled(
+            count_evidence(slope * omega, r / (1 - r), count, tie, accuracy.precise), slope
+        )
+
+    def _alignment(self, overlap: np.ndarray, signs: bool) -> np.ndarray:
+        return best_assignment(overlap, np.ones_like(overlap))
+
+
+class Parity(_SignUnits):
+    """The parity machine: y = prod_l sign(z_l), with shapes as in `Committee`.
+
+    For k > 2 the score ignores correlations between units, which vanish by symmetry.
+
+    >>> Parity(2).sample(torch.tensor([[-0.3, -1.0], [0.3, -1.0]]))
+    tensor([ 1., -1.])
+    """
+
+    labels = (-1.0, 1.0)
+
+    def __init__(self, k: int) -> None:
+        super().__init__(k, most=31)
+
+    def sample(self, z: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        return sign_of(self._units.columns(z)).prod(-1)
+
+    def _grouped(self, y: Tensor, omega: Tensor, V: Tensor, accuracy: Accuracy) -> Evidence:
+        slope, r = self._standardised(V)
+        if self.k == 2:
+            signs = torch.stack([y, torch.ones_like(y)], -1)
+            return rescaled(quadrant_evidence(slope * omega, r, signs, y != 0, accuracy), slope)
+
+        # Add one unit at a time to the evidence for each value of the product so far.
+        sides = constant((1.0, -1.0), y)
+        unit = probit((slope * omega)[..., None] * sides, slope[..., None] * sides)
+        g = torch.diag_embed(unit.g.mT).transpose(-3, -2)
+        own = Evidence(
+            unit.log_z, g, torch.diag_embed(torch.diag_embed(unit.dg.mT).transpose(-3, -2))
+        )
+        total = Evidence(*(part[:, :, 0] for part in own))
+        for index in range(1, self.k):
+            pairs = zip(total, (part[:, :, index] for part in own), strict=True)
+            total = mixed(Evidence(*(torch.stack([a + b, a + b.flip(2)], 2) for a, b in pairs)))
+        return Evidence(
+            *(torch.where(per_member(y > 0, p[:, :, 0]), p[:, :, 0], p[:, :, 1]) for p in total)
+        )
+
+    def _alignment(self, overlap: np.ndarray, signs: bool) -> np.ndarray:
+        move = best_assignment(overlap, np.where(signs & (overlap < 0), -1.0, 1.0))
+        if np.prod(move.sum(0)) < 0:  # only pairs of units may change sign
+            move[:, np.argmin((move * overlap).sum(0))] *= -1
+        return move

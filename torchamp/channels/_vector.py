@@ -1,0 +1,130 @@
+"""What channels with a K-dimensional field share."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchamp._parameters import as_count, full_precision
+from torchamp.channels._base import JointChannel
+from torchamp.channels._evidence import Evidence
+
+_BLOCK_ENTRIES = 2**19
+
+
+class Accuracy(NamedTuple):
+    precise: bool  # otherwise float32's accuracy is enough
+    tails: bool  # otherwise labels too unlikely to matter in an average may be inexact
+
+
+class VectorChannel(JointChannel):
+    """Computes in float64, in blocks of rows. With K = 1 it has the shapes of a scalar channel."""
+
+    def __init__(self, k: int, most: int) -> None:
+        super().__init__()
+        self.k = as_count("k", k)
+        if self.k > most:
+            raise ValueError(f"{type(self).__name__} supports k up to {most}, got {k}.")
+
+    @abc.abstractmethod
+    def _grouped(self, y: Tensor, omega: Tensor, V: Tensor, accuracy: Accuracy) -> Evidence:
+        """Shapes are as in `in_groups`."""
+
+    def _evidence(self, y: Tensor, omega: Tensor, V: Tensor, tails: bool = True) -> Evidence:
+        accuracy = Accuracy(omega.dtype == torch.float64, tails)
+        if self.k == 1:
+            omega, V = omega[..., None], V[..., None, None]
+        log_z, g, dg = in_groups(
+            functools.partial(self._grouped, accuracy=accuracy), self.k, y, omega, V
+        )
+        return Evidence(log_z, g[..., 0], dg[..., 0, 0]) if self.k == 1 else Evidence(log_z, g, dg)
+
+
+def in_groups(
+    function: Callable[[Tensor, Tensor, Tensor], Evidence],
+    k: int,
+    y: Tensor,
+    omega: Tensor,
+    V: Tensor,
+) -> Evidence:
+    """Broadcast, and call `function` with the rows grouped by the V that they share.
+
+    It gets y (groups, rows), omega (groups, rows, K) and V (groups, K, K), in float64.
+    """
+    if omega.shape[-1:] != (k,) or V.shape[-2:] != (k, k):
+        raise ValueError(
+            f"With {k} units, omega must have shape (..., {k}) and V (..., {k}, {k}); got "
+            f"{tuple(omega.shape)} and {tuple(V.shape)}."
+        )
+    shape = torch.broadcast_shapes(y.shape, omega.shape[:-1], V.shape[:-2])
+    own = (1,) * (len(shape) + 2 - V.dim()) + V.shape[:-2]
+    split = max((axis + 1 for axis, size in enumerate(own) if size > 1), default=0)
+    groups = math.prod(shape[:split])
+    with full_precision(omega):
+        log_z, g, dg = function(
+            y.double().expand(shape).reshape(groups, -1),
+            omega.double().expand(*shape, k).reshape(groups, -1, k),
+            V.double().reshape(*own[:split], k, k).expand(*shape[:split], k, k).reshape(-1, k, k),
+        )
+    parts = log_z.reshape(shape), g.reshape(*shape, k), dg.reshape(*shape, k, k)
+    return Evidence(*(part.to(omega.dtype) for part in parts))
+
+
+def in_blocks(
+    function: Callable[..., tuple[Tensor, ...]],
+    cost: int,
+    by_row: tuple[Tensor, ...],
+    by_group: tuple[Tensor, ...] = (),
+) -> list[Tensor]:
+    """`function(*by_row, *by_group)`, on few enough rows at a time to stay in the cache.
+
+    `cost` is the number of temporary entries that one row needs.
+    """
+    groups, rows = by_row[0].shape[:2]
+    size = max(_BLOCK_ENTRIES // cost, 1) * (1 if by_row[0].is_cpu else 256)
+    together = max(size // rows, 1)
+    results: list[Tensor] = []
+    for first in range(0, groups, together):
+        some = slice(first, first + together)
+        for row in range(0, rows, size):
+            block = some, slice(row, row + size)
+            parts = function(*(t[block] for t in by_row), *(t[some] for t in by_group))
+            results = results or [p.new_empty(groups, rows, *p.shape[2:]) for p in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[block] = part
+    return results
+
+
+def peek(value: Tensor, elsewhere: float) -> float:
+    """The largest entry, to size a quadrature rule. Off the CPU, looking would stall the device."""
+    largest = value.detach().max().item() if value.is_cpu else math.nan
+    return largest if math.isfinite(largest) else elsewhere
+
+
+def outer(left: Tensor, right: Tensor) -> Tensor:
+    return left[..., :, None] * right[..., None, :]
+
+
+def rescaled(evidence: Evidence, slope: Tensor) -> Evidence:
+    """As a function of omega, if it was computed at slope * omega."""
+    return Evidence(evidence.log_z, slope * evidence.g, outer(slope, slope) * evidence.dg)
+
+
+def mixed(terms: Evidence) -> Evidence:
+    """The sum of the terms along the last axis of `log_z`."""
+    weights = terms.log_z.softmax(-1)[..., None]
+    g = (weights * terms.g).sum(-2)
+    spread = terms.g - g[..., None, :]
+    dg = (weights[..., None] * terms.dg).sum(-3) + (weights * spread).mT @ spread
+    return Evidence(terms.log_z.logsumexp(-1), g, dg)
+
+
+def from_moments(log_z: Tensor, mean: Tensor, covariance: Tensor, factor: Tensor) -> Evidence:
+    """From the posterior moments of t, where z = omega + factor t, with factor (groups, K, K)."""
+    inverse = torch.linalg.inv_ex(factor).inverse
+    excess = covariance - torch.eye(mean.shape[-1], dtype=mean.dtype, device=mean.device)
+    return Evidence(log_z, mean @ inverse, inverse.mT[:, None] @ excess @ inverse[:, None])
