@@ -6,13 +6,14 @@ import platform
 
 import torch
 
-from benchmarks import committee, replica, scaling, step
+from benchmarks import committee, second_method, replica, scaling, step
 
 SUITES = {
     "step": step.run,
     "scaling": scaling.run,
     "replica": replica.run,
     "committee": committee.run,
+    "second-method": second_method.run,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

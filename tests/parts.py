@@ -15,6 +15,10 @@ def three_levels(y, z):
     return torch.where(y == level, 0.9, 0.05 + 0 * z).log()
 
 
+def either_unit(y, z):
+    return torch.where(y * z.amax(-1) > 0, 0.95, 0.05 + 0 * y).log()
+
+
 def gaussian_noise(y, z):
     return -((y - z) ** 2) / 0.1
 
@@ -33,7 +37,7 @@ PRIORS = [
     priors.GaussianMixture([-1, 0.5], [0.2, 0.05], [0.4, 0.6]),
     priors.Laplace(0.7),
 ]
-CHANNELS = [
+SCALAR_CHANNELS = [
     channels.Sign(),
     channels.Sign(noise=0.2, flip=0.05),
     channels.Door(),
@@ -51,9 +55,22 @@ CHANNELS = [
     channels.Custom(three_levels, labels=(-1, 0, 1), kinks=(-0.3, 0.5)),
     continuous_custom(),
 ]
+VECTOR_CHANNELS = [
+    channels.Committee(2),
+    channels.Committee(3),
+    channels.Committee(4),
+    channels.Parity(2),
+    channels.Parity(3),
+    channels.SoftCommittee(2),
+    channels.SoftCommittee(2, "relu", 0.1, weights=[1, -0.5]),
+    channels.SoftCommittee(3, "tanh", 0.2),
+    channels.Custom(either_unit, kinks=[0], k=2),
+]
+CHANNELS = SCALAR_CHANNELS + VECTOR_CHANNELS
 
 each_prior = pytest.mark.parametrize("prior", PRIORS, ids=repr)
 each_channel = pytest.mark.parametrize("channel", CHANNELS, ids=repr)
+each_scalar_channel = pytest.mark.parametrize("channel", SCALAR_CHANNELS, ids=repr)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import torchamp as ta
-from tests.parts import each_channel, each_dtype, seeded
+from tests.parts import each_channel, each_dtype, each_scalar_channel, seeded
 from torchamp._operators import Dense, _kernels
 from torchamp._units import Units
 
@@ -27,7 +27,7 @@ def test_products(dtype, m, n, batch, shared):
         assert_close(operator.multiply_transposed(g), (F * g[..., None]).sum(-2))
 
 
-@each_channel
+@each_scalar_channel
 @pytest.mark.parametrize("V", [1e-5, 0.02, 1.0])
 def test_sweep_matches_float64_even_for_outlying_rows(channel, V):
     teacher, data = ta.GLM(ta.priors.Gaussian(), channel).sample(67, 9.0, 0)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import integrate, special
 
 import theory
-from tests.parts import continuous_custom, each_channel, each_prior, probit
+from tests.parts import continuous_custom, each_prior, each_scalar_channel, probit
 from torchamp import GLM
 from torchamp.channels import Abs, Custom, Door, Linear, Logistic, ReLU, Sign
 from torchamp.priors import Discrete, GaussBernoulli, Gaussian, Laplace, Prior, Rademacher
@@ -147,7 +147,7 @@ def test_every_prior_is_consistent(prior, channel):
     assert_consistent(GLM(prior, channel))
 
 
-@each_channel
+@each_scalar_channel
 @pytest.mark.parametrize("prior", [Rademacher(), Gaussian(0.5, 1.0)], ids=repr)
 def test_every_channel_is_consistent(prior, channel):
     assert_consistent(GLM(prior, channel))

@@ -155,7 +155,8 @@ class _CommitteeLandscape(Landscape):
 
     def _trajectory(self, alpha: float, steps: int, start: Any, tolerance: float) -> list[Points]:
         """It stops early once no eigenvalue of the overlap or the error moves, relatively."""
-        sides, trajectory = self._sides, []
+        sides = self._sides
+        trajectory: list[Points] = []
         m = self._start(start)
         V = sides.rho - m
         observed = sides.observe(m, V)

@@ -7,7 +7,7 @@ for the same alpha.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,16 +19,16 @@ from theory._matrix_sides import MatrixSides, Observed, Symmetry
 class Sample(NamedTuple):
     """One point of a curve. Fields are stacked, so that all can be interpolated together."""
 
-    log_alpha: np.ndarray
-    log_error_along: np.ndarray
-    log_error_across: np.ndarray
-    prior_part: np.ndarray  # the free entropy less alpha phi
-    phi: np.ndarray
-    log_label_mse: np.ndarray
-    log_misclassification: np.ndarray
+    log_alpha: Any
+    log_error_along: Any
+    log_error_across: Any
+    prior_part: Any  # the free entropy less alpha phi
+    phi: Any
+    log_label_mse: Any
+    log_misclassification: Any
     # On the plateau, the growth of a difference between units, over alpha. Elsewhere, the
     # logarithm of the ratio of the alphas that the two directions ask for.
-    balance: np.ndarray
+    balance: Any
 
 
 # Errors are interpolated as ln(error + this), since for discrete weights they vanish very fast.
@@ -136,14 +136,17 @@ def _sample(sides: MatrixSides, along: float, across: float, rough: bool = False
 
     fisher_along, fisher_across = sides.eigenvalues(channel.fisher)
     log_alpha = (along / fisher_along if flat else across / fisher_across).log()
-    errors = [*sides.eigenvalues(prior.error), *channel.label_errors.T]
-    log_errors = [(error + ERROR_FLOOR * sides.variance).log() for error in errors[:2]]
+    error_along, error_across = sides.eigenvalues(prior.error)
+    label_mse, misclassification = (channel.label_errors + 1e-300).log().T
+    growth = prior.response * channel.response
     fields = Sample(
-        log_alpha,
-        *log_errors,
-        0.5 * (mh * prior.error).sum((-2, -1)) - prior.information,
-        channel.phi,
-        *((error + 1e-300).log() for error in errors[2:]),
-        prior.response * channel.response if flat else (along / fisher_along).log() - log_alpha,
+        log_alpha=log_alpha,
+        log_error_along=(error_along + ERROR_FLOOR * sides.variance).log(),
+        log_error_across=(error_across + ERROR_FLOOR * sides.variance).log(),
+        prior_part=0.5 * (mh * prior.error).sum((-2, -1)) - prior.information,
+        phi=channel.phi,
+        log_label_mse=label_mse,
+        log_misclassification=misclassification,
+        balance=growth if flat else (along / fisher_along).log() - log_alpha,
     )
     return torch.stack(torch.broadcast_tensors(*fields)).numpy()

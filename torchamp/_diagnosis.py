@@ -12,7 +12,7 @@ from torchamp._random import Stream, generator
 from torchamp._units import Units, per_member
 
 # Under the model, E g^2 = -E dg. A ratio beyond this means that the labels contradict the estimate.
-_MISFIT = 10.0
+MISFIT = 10.0
 # Labels this many times larger or smaller than the model's own are in the wrong units.
 _WRONG_UNITS = 10.0
 # A fit is judged no more finely than this relative variance: the data may have been rounded.
@@ -66,9 +66,10 @@ def _check_label_size(model: GLM, data: GLMData, scale: Tensor) -> None:
         )
 
 
-def is_misfit(units: Units, g: Tensor, curvature: Tensor, slack: Tensor | float = 0.0) -> Tensor:
-    """`curvature` is -mean(dg)."""
-    return ~(units.mean_square(g) <= _MISFIT * units.size(curvature).abs() + slack)
+def misfit(units: Units, g: Tensor, curvature: Tensor, slack: Tensor | float = 0.0) -> Tensor:
+    """mean(g^2) over `curvature`, which is -mean(dg). It is near 1 while the model holds."""
+    expected = units.size(curvature.detach()).abs() + slack + torch.finfo(g.dtype).tiny
+    return (units.mean_square(g.detach()) / expected).nan_to_num(math.inf)
 
 
 def doubts(
@@ -82,15 +83,15 @@ def doubts(
     V = model._off_zero(V + units.identity(_FIT_RESOLUTION * rho * scale))
     g, dg = model.channel.score(y, omega, V)
     # Where little is learned both sides are near zero, and their ratio is noise.
-    misfit = is_misfit(units, g, -units.average(dg), slack=1 / (rho * scale))
+    contradicted = misfit(units, g, -units.average(dg), slack=0.1 / (rho * scale)) > MISFIT
     # An estimate that is certain and fits every label is right, whatever the matrix.
-    exact = ~misfit & (units.size(error) < 1e-6 * rho)
+    exact = ~contradicted & (units.size(error) < 1e-6 * rho)
 
     found = {reason: members & ~exact for reason, members in _matrix_doubts(F, scale).items()}
     found[
         "The estimate does not fit the labels as well as the model says it should. If some "
         "labels may be wrong or noisy, give the channel a flip rate or more noise."
-    ] = misfit
+    ] = contradicted
     return found
 
 

@@ -44,7 +44,7 @@ class GAMP(Layer[GAMPState]):
 
     Args:
         damping: the weight of the old g, A and B, in [0, 1). By default there is none
-            until the estimate oscillates, and then as much as it takes to stop that.
+            until the estimate oscillates or grows overconfident.
         start: "random" (near the prior's mean), "spectral", or an estimate shaped like the
             teacher. "auto" is the prior's mean, or "spectral" if the model is stuck there; for
             several units it is "random", which breaks the symmetry between them.
@@ -132,7 +132,7 @@ class GAMP(Layer[GAMPState]):
         A = units.at_least(A, self._least_precision(state, variance, g))
         B = field + units.apply(A, state.mean)
 
-        weight = state._damping
+        weight, misfit = state._damping, _diagnosis.misfit(units, g, curvature)
         damped_A = torch.lerp(A, state._precision, per_member(weight, A))
         damped_B = torch.lerp(B, state._field, per_member(weight, B))
         mean, new_variance = units.denoise(self.model.prior, damped_A, damped_B)
@@ -144,9 +144,9 @@ class GAMP(Layer[GAMPState]):
             _precision=damped_A,
             _field=damped_B,
             _update=mean - state.mean,
-            _damping=self._next_damping(state, mean - state.mean),
+            _damping=self._next_damping(state, mean - state.mean, misfit),
         )
-        recovered = (units.size(variance) <= floor) & ~_diagnosis.is_misfit(units, g, curvature)
+        recovered = (units.size(variance) <= floor) & (misfit <= _diagnosis.MISFIT)
         return select(recovered, state, proposed)
 
     def _least_precision(self, state: GAMPState, variance: Tensor, g: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ class GAMP(Layer[GAMPState]):
         pinned = (n * previous * error < 1) & (error < 0.01 * state._rho)
         return twin + units.from_diagonal(pinned * (previous - units.diagonal(twin)).relu())
 
-    def _next_damping(self, state: GAMPState, update: Tensor) -> Tensor:
+    def _next_damping(self, state: GAMPState, update: Tensor, misfit: Tensor) -> Tensor:
         if self.damping is not None:
             return constant(self.damping, update).expand_as(state._damping)
         # While state evolution holds, successive updates are orthogonal. One that undoes the last
@@ -171,7 +171,11 @@ class GAMP(Layer[GAMPState]):
         lengths = units.mean_square(new).sqrt() * units.mean_square(old).sqrt()
         oscillating = units.size(units.gram(new, old)) < -0.6 * lengths
         raised = (0.25 + 0.75 * state._damping).clamp(max=0.95)
-        return torch.where(oscillating, raised, state._damping)
+        # Overconfidence feeds on itself as the variance collapses, unless the fall is slowed.
+        # Continuous labels also reflect the teacher's own norm, so they get more latitude.
+        overconfident = misfit > (2.0 if self.model.channel.labels is None else 1.25)
+        slowed = torch.where(overconfident, state._damping.clamp(min=0.3), state._damping)
+        return torch.where(oscillating, raised, slowed)
 
     def _operator(self, data: GLMData) -> Dense:
         return Dense(data.F, self.model._units, self.backend)

@@ -101,8 +101,11 @@ class _Several(Units):
         return floor + clipped.to(matrix.dtype)
 
     def invertible(self, covariance: Tensor, floor: Tensor) -> Tensor:
-        rounding = 10 * torch.finfo(covariance.dtype).eps
-        return covariance + torch.diag_embed(floor + rounding * self.diagonal(covariance))
+        rounding = 10 * torch.finfo(covariance.dtype).eps * self.diagonal(covariance)
+        inverse = torch.linalg.inv_ex(covariance + torch.diag_embed(floor + rounding)).inverse
+        # About `floor` if some eigenvalue is that small, and otherwise next to nothing.
+        shift = floor * (floor * self.diagonal(inverse).sum(-1, keepdim=True)).clamp(max=1)
+        return covariance + torch.diag_embed(shift + rounding)
 
     def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
         return prior._coupled(A.squeeze(-3), B)[1:]

@@ -39,9 +39,7 @@ def check_derivatives(
     there is none.
     """
     if tolerance is None:
-        tolerance = (
-            1e-2 if isinstance(part, Channel) and part.k > 1 and part._smallest_variance else 1e-5
-        )
+        tolerance = 1e-2 if _is_on_a_lattice(part) else 1e-5
     source = generator(seed, Stream.PROBE)
     found: dict[str, float] = {}
     for unknown in _STAGES:
@@ -94,6 +92,10 @@ def check_nishimori(
             found[name] = max(found.get(name, 0.0), float(score))
     advice = "Its sampler and its formulas describe different laws."
     return _verdict(part, found, 5.0, "standard errors", advice)
+
+
+def _is_on_a_lattice(part: object) -> bool:
+    return isinstance(part, Channel) and part.k > 1 and part._smallest_variance > 0
 
 
 def _as_channel(part: object) -> Channel:
@@ -172,14 +174,16 @@ def _channel_derivatives(
 ) -> dict[str, tuple[Tensor, Tensor]]:
     y, omega, V, _ = _observe_fields(channel, unknown, 200, source)
     e, units = _direction(channel), channel._units
-    zero, step = torch.zeros((), dtype=torch.float64), 1e-3 * math.sqrt(unknown)
+    # A step shorter than a lattice's spacing would measure its ripple.
+    ratio = 0.1 if _is_on_a_lattice(channel) else 1e-3
+    zero, step = torch.zeros((), dtype=torch.float64), ratio * math.sqrt(unknown)
     full_g, full_dg = channel.score(y, omega, V)
     g, dg = _along(e, full_g, full_dg)
     slope = _slope(lambda t: _along(e, channel.score(y, omega + t * e, V)[0])[0], zero, step)
     pairs = {"dg = d g/d omega": (dg, slope)}
     with contextlib.suppress(NotImplementedError):
         in_omega = _slope(lambda t: channel.log_partition(y, omega + t * e, V), zero, step)
-        in_V = _slope(lambda t: channel.log_partition(y, omega, V * (1 + t)), zero, 1e-3)
+        in_V = _slope(lambda t: channel.log_partition(y, omega, V * (1 + t)), zero, ratio)
         pairs["g = d ln Z/d omega"] = g, in_omega
         heat = units.columns(units.diagonal(full_dg) + full_g.square()).sum(-1)
         pairs["dg + g^2 = 2 d ln Z/dV"] = heat, 2 * in_V / unknown

@@ -60,9 +60,8 @@ def thresholds(
 
     parameters = {"density": density, "noise": noise, "flip": flip, "width": width, "k": k}
     if model == "large-committee":
-        print(
-            f"The large committee, in alpha / K\n\n{format_thresholds(theory.thresholds(theory.LargeCommittee()))}"
-        )
+        large = theory.thresholds(theory.LargeCommittee())
+        print(f"The large committee, in alpha / K\n\n{format_thresholds(large)}")
         return
     built = build_model(model, prior, channel, parameters)
     print(f"{model_title(built)}\n\n{format_thresholds(theory.thresholds(built))}")

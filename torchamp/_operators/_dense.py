@@ -1,6 +1,5 @@
 """A dense F, served by compiled kernels where they pay and by plain torch elsewhere."""
 
-
 import torch
 from torch import Tensor
 

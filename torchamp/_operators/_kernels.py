@@ -121,21 +121,6 @@ def _dot(w: Any, f: Any) -> float:
     return w[0] * f[0] + w[1] * f[1] + w[2] * f[2] + w[3] * f[3]
 
 
-@_inline
-def _times_vector(four: Any, x: Any) -> Any:
-    zero = x.dtype.type(0)
-    sums = (zero, zero, zero, zero)
-    for j in range(len(x)):
-        sums = _add_scaled(sums, _column(four, j), x[j])
-    return sums
-
-
-@_inline
-def _accumulate(four: Any, weights: Any, out: Any) -> None:
-    for j in range(len(out)):
-        out[j] += _dot(weights, _column(four, j))
-
-
 @_kernel
 def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
     tiled, zero = len(vectors) // 4 * 4, F.dtype.type(0)
@@ -154,8 +139,19 @@ def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
                 _store(out, c + 1, i, s1)
                 _store(out, c + 2, i, s2)
                 _store(out, c + 3, i, s3)
-            for c in range(tiled, len(vectors)):
-                _store(out, c, i, _times_vector(four, vectors[c]))
+            if len(vectors) - tiled >= 2:
+                x0, x1 = vectors[tiled], vectors[tiled + 1]
+                s0 = s1 = (zero, zero, zero, zero)
+                for j in range(F.shape[1]):
+                    f = _column(four, j)
+                    s0, s1 = _add_scaled(s0, f, x0[j]), _add_scaled(s1, f, x1[j])
+                _store(out, tiled, i, s0)
+                _store(out, tiled + 1, i, s1)
+            if len(vectors) % 2:
+                x0, s0 = vectors[-1], (zero, zero, zero, zero)
+                for j in range(F.shape[1]):
+                    s0 = _add_scaled(s0, _column(four, j), x0[j])
+                _store(out, len(vectors) - 1, i, s0)
 
 
 @_kernel
@@ -176,8 +172,17 @@ def _combine_rows(threads: int, F: Any, rows: Any, weights: Any, shares: Any) ->
                     o1[j] += _dot(w1, f)
                     o2[j] += _dot(w2, f)
                     o3[j] += _dot(w3, f)
-            for c in range(tiled, len(weights)):
-                _accumulate(four, _load(weights, c, i), out[c])
+            if len(weights) - tiled >= 2:
+                o0, o1 = out[tiled], out[tiled + 1]
+                w0, w1 = _load(weights, tiled, i), _load(weights, tiled + 1, i)
+                for j in range(F.shape[1]):
+                    f = _column(four, j)
+                    o0[j] += _dot(w0, f)
+                    o1[j] += _dot(w1, f)
+            if len(weights) % 2:
+                o0, w0 = out[-1], _load(weights, len(weights) - 1, i)
+                for j in range(F.shape[1]):
+                    o0[j] += _dot(w0, _column(four, j))
 
 
 @_inline

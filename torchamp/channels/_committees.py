@@ -51,8 +51,8 @@ class Committee(_SignUnits):
         slope, r = self._standardised(V)
         side, tie = sign_of(y), y == 0
         if self.k == 2:
-            signs = torch.stack([side, torch.where(tie, -side, side)], -1)
-            return rescaled(quadrant_evidence(slope * omega, r, signs, tie, accuracy), slope)
+            signs = torch.stack([side, torch.where(tie, -side, side)])
+            return quadrant_evidence(omega, slope, r, signs, tie, accuracy)
         slope = side[..., None] * slope * (1 - r).rsqrt()[:, None, None]
         count = self.k // 2 + y.abs()
         return rescaled(
@@ -83,8 +83,8 @@ class Parity(_SignUnits):
     def _grouped(self, y: Tensor, omega: Tensor, V: Tensor, accuracy: Accuracy) -> Evidence:
         slope, r = self._standardised(V)
         if self.k == 2:
-            signs = torch.stack([y, torch.ones_like(y)], -1)
-            return rescaled(quadrant_evidence(slope * omega, r, signs, y != 0, accuracy), slope)
+            signs = torch.stack([y, torch.ones_like(y)])
+            return quadrant_evidence(omega, slope, r, signs, y != 0, accuracy)
 
         # Add one unit at a time to the evidence for each value of the product so far.
         sides = constant((1.0, -1.0), y)

@@ -146,7 +146,9 @@ def _along_line(
     # Single precision is faster, and will do unless some row is deep in a tail.
     if rough and peek(mu.abs(), math.inf) < 15:
         x, b, scales = x.float(), b.float(), scales.float()
-        weights, coefficients, roots = weights.cfloat(), coefficients.cfloat(), roots.cfloat()
+        weights, coefficients, roots = (
+            t.to(torch.complex64) for t in (weights, coefficients, roots)
+        )
     density, edge_up, edge_down, bulk_scale = scales
 
     # Axes from here on: groups, rows, units, nodes, roots.

@@ -8,67 +8,74 @@ from torch import Tensor
 from torchamp._normal import LOG_SQRT_2PI, cdf, gauss_legendre
 from torchamp.channels._counting import count_evidence
 from torchamp.channels._evidence import Evidence
-from torchamp.channels._vector import Accuracy, mixed, outer, peek, rescaled
+from torchamp.channels._vector import Accuracy, mixed, peek, rescaled
 
 # The quick formula has absolute accuracy only, so it is not used for events rarer than this.
-_RARE = 1e-5
+_RARE = 1e-7
 
 
 def quadrant_evidence(
-    u: Tensor, r: Tensor, signs: Tensor, both: Tensor, accuracy: Accuracy
+    omega: Tensor, slope: Tensor, r: Tensor, signs: Tensor, both: Tensor, accuracy: Accuracy
 ) -> Evidence:
-    """For z ~ N(u, [[1, r], [r, 1]]) to have `signs`, or, where `both`, those or their opposites.
+    """For the units to have `signs`, or, where `both`, those or their opposites.
 
-    u and signs are (groups, rows, 2); both is (groups, rows); r is (groups,).
+    omega is (groups, rows, 2), signs is (2, groups, rows), and both is (groups, rows). The units
+    have standard deviations 1 / slope, (groups, 1, 2), and correlation r, (groups,).
     """
-    x, turn = signs * u, signs.prod(-1)
-    own_r, precise = turn * r[:, None], accuracy.precise
-    if not u.is_cpu:  # picking out the rare rows would stall the device
-        flat = _accurate(x.flatten(0, 1), own_r.flatten(), both.flatten(), precise)
-        return rescaled(Evidence(*(part.unflatten(0, both.shape) for part in flat)), signs)
+    # With the units leading, every operation runs along contiguous rows.
+    slope = signs * slope.permute(2, 0, 1)
+    x, turn = slope * omega.permute(2, 0, 1), signs[0] * signs[1]
+    own_r = turn * r[:, None]
 
-    evidence = _quick(x, own_r, turn * _correlation_term(u, r, precise), both)
-    if not accuracy.tails:
-        return rescaled(evidence, signs)
+    def accurate(rows: Tensor | slice) -> Evidence:
+        u, scale = (t.flatten(1).T[rows] for t in (x, slope))
+        found = _accurate(u, own_r.flatten()[rows], both.flatten()[rows], accuracy.precise)
+        return rescaled(found, scale)
+
+    if not omega.is_cpu:  # picking out the rare rows would stall the device
+        return Evidence(*(part.unflatten(0, both.shape) for part in accurate(slice(None))))
+    evidence = _quick(x, slope, own_r, turn * _correlation_term(x, turn, r, accuracy.precise), both)
     rare = evidence.log_z < math.log(_RARE)
-    for rows in (rare & (own_r > 0), rare & (own_r <= 0)):  # each sign has a rule of its own
-        if rows.any():
-            mended = zip(
-                evidence, _accurate(x[rows], own_r[rows], both[rows], precise), strict=True
-            )
-            evidence = Evidence(*(whole.index_put((rows,), part) for whole, part in mended))
-    return rescaled(evidence, signs)
+    if accuracy.tails and rare.any():
+        for rows in (rare & (own_r > 0), rare & (own_r <= 0)):  # each sign has a rule of its own
+            if rows.any():
+                mended = zip(evidence, accurate(rows.flatten()), strict=True)
+                evidence = Evidence(*(whole.index_put((rows,), part) for whole, part in mended))
+    return evidence
 
 
-def _correlation_term(u: Tensor, r: Tensor, precise: bool) -> Tensor:
+def _correlation_term(x: Tensor, turn: Tensor, r: Tensor, precise: bool) -> Tensor:
     """P(z > 0) less its value at r = 0. Its derivative in r is the density at the corner."""
     end = r.atanh()[:, None, None]
-    nodes, weights = gauss_legendre(math.ceil((5 + 12 * peek(end.abs(), 1)) * (1 + precise / 2)), u)
-    features = torch.stack([u.square().sum(-1), u.prod(-1)], -1)
-    stretch = torch.cosh(end * nodes)
-    exponents = features @ torch.cat([-0.5 * stretch**2, stretch * torch.sinh(end * nodes)], 1)
-    return (exponents.clamp(min=-200).exp() @ (end * weights / stretch).mT)[..., 0] / (2 * math.pi)
+    nodes, weights = gauss_legendre(math.ceil((5 + 12 * peek(end.abs(), 1)) * (1 + precise / 2)), x)
+    angle = end * nodes[:, None]
+    stretch = angle.cosh()
+    square, product = (x[0].square() + x[1].square())[:, None], (turn * x[0] * x[1])[:, None]
+    exponents = torch.addcmul(-0.5 * stretch.square() * square, stretch * angle.sinh(), product)
+    return ((end * weights / stretch.mT) @ exponents.clamp_(min=-200).exp_())[:, 0] / (2 * math.pi)
 
 
-def _quick(x: Tensor, r: Tensor, correlation_term: Tensor, both: Tensor) -> Evidence:
-    z = cdf(x).prod(-1) + correlation_term + both * (cdf(-x).prod(-1) + correlation_term)
-    z = z.clamp(min=1e-12)[..., None]
-    r, both = r[..., None], both[..., None].to(x.dtype)
+def _quick(x: Tensor, slope: Tensor, r: Tensor, correlation_term: Tensor, both: Tensor) -> Evidence:
+    both, (above, below) = both.to(x.dtype), (cdf(x), cdf(-x))
+    count = 1 + both
+    z = (above[0] * above[1] + both * below[0] * below[1] + count * correlation_term).clamp(
+        min=1e-12
+    )
     stretch = (1 - r.square()).rsqrt()
-    other = (x.flip(-1) - r * x) * stretch  # the other unit's margin, when this one is at zero
+    other = (x.flip(0) - r * x) * stretch  # the other unit's margin, when this one is at zero
     density = torch.exp(-0.5 * x.square() - LOG_SQRT_2PI) / z
-    g = density * ((1 + both) * cdf(other) - both)
-    corner = (1 + both) * stretch * density * torch.exp(-0.5 * other.square() - LOG_SQRT_2PI)
-    second = torch.diag_embed(-x * g - r * corner) + torch.diag_embed(corner).flip(-1)
-    return Evidence(z[..., 0].log(), g, second - outer(g, g))
+    g = density * (count * cdf(other) - both)
+    corner = count * stretch * density[0] * torch.exp(-0.5 * other[0].square() - LOG_SQRT_2PI)
+    own = -slope.square() * (g * (x + g) + r * corner)
+    cross = slope[0] * slope[1] * (corner - g[0] * g[1])
+    dg = torch.stack([own[0], cross, cross, own[1]]).unflatten(0, (2, 2))
+    return Evidence(z.log(), (slope * g).permute(1, 2, 0), dg.permute(2, 3, 0, 1))
 
 
 def _accurate(x: Tensor, r: Tensor, both: Tensor, precise: bool) -> Evidence:
     """For flat rows, each with its own r."""
-    slope = (
-        torch.stack([torch.ones_like(x), -torch.ones_like(x)], 1) * (1 - r).rsqrt()[:, None, None]
-    )
-    two = x.new_full((len(x), 2), 2)
-    quadrants = count_evidence(slope * x[:, None], r / (1 - r), two, two < 0, precise)
+    ones = torch.ones_like(x)
+    slope = torch.stack([ones, -ones], 1) * (1 - r).rsqrt()[:, None, None]
+    quadrants = count_evidence(slope * x[:, None], r / (1 - r), 2 * ones, ones < 0, precise)
     unused = torch.stack([torch.zeros_like(both), ~both], -1)
     return mixed(rescaled(quadrants, slope).scaled(torch.where(unused, -math.inf, 0.0)))

@@ -19,7 +19,7 @@ from torchamp.channels._vector import Accuracy, VectorChannel, from_moments, in_
 
 class _Activation(NamedTuple):
     value: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor], Tensor]
+    slope: Callable[[Tensor, Tensor], Tensor]  # of z, with any corner rounded over a width
     steepest: float
     sharpness: float  # the inverse width of its bend, as a quadrature rule feels it
     is_odd: bool
@@ -28,13 +28,13 @@ class _Activation(NamedTuple):
 _ACTIVATIONS = {
     "erf": _Activation(
         lambda z: torch.erf(z * math.sqrt(0.5)),
-        lambda z: 2 * torch.exp(-0.5 * z.square() - LOG_SQRT_2PI),
+        lambda z, _: 2 * torch.exp(-0.5 * z.square() - LOG_SQRT_2PI),
         0.8,
         1.0,
         True,
     ),
-    "tanh": _Activation(torch.tanh, lambda z: 1 - z.tanh().square(), 1.0, 1.5, True),
-    "relu": _Activation(torch.relu, lambda z: (z > 0).to(z.dtype), 1.0, 2.0, False),
+    "tanh": _Activation(torch.tanh, lambda z, _: 1 - z.tanh().square(), 1.0, 1.5, True),
+    "relu": _Activation(torch.relu, lambda z, width: torch.sigmoid(z / width), 1.0, 2.0, False),
 }
 # For each K: the lattice's spacing, in widths of the integrand, and its radius.
 _LATTICES = {1: (0.6, 7.5), 2: (0.8, 6.5), 3: (1.3, 5.5), 4: (1.6, 5.0), 5: (1.8, 4.6)}
@@ -98,10 +98,10 @@ class SoftCommittee(VectorChannel):
         features = torch.cat([t, outer(t, t).flatten(1)], -1)
 
         # Centre the lattice on the posterior's peak, found by damped Gauss-Newton steps.
-        peak = torch.zeros_like(omega)
+        peak, width = torch.zeros_like(omega), 0.5 * factor.norm(dim=-1)[:, None]
         for _ in range(10):
             z = omega + peak @ factor.mT
-            gradient = (weights * activation.slope(z)) @ factor
+            gradient = (weights * activation.slope(z, width)) @ factor
             target = y - self._output(z) + (gradient * peak).sum(-1)
             step = gradient * (target / (noise + gradient.square().sum(-1)))[..., None]
             peak = torch.lerp(peak, step, 0.5)

@@ -42,7 +42,10 @@ def coupled_posterior(
         field = B.double()[..., None, :, :] - pull  # (*batch, assignments, rows, K)
         shift = field @ covariance
         logits = log_weight + (field * (means[:, None, :] + 0.5 * shift)).sum(-1)
-        weights, centres = logits.softmax(-2), means[:, None, :] + shift
+        centres = means[:, None, :] + shift
+        if len(chosen) == 1:
+            return logits[..., 0, :], centres[..., 0, :, :], covariance.expand(*B.shape, k)
+        weights = logits.softmax(-2)
         mean = (weights[..., None] * centres).sum(-3)
         spread = centres - mean[..., None, :, :]
         between = torch.einsum("...cni,...cnj->...nij", weights[..., None] * spread, spread)
