@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from benchmarks import committee, second_method, replica, scaling, step
+from benchmarks import committee, replica, scaling, second_method, step
 
 SUITES = {
     "step": step.run,

@@ -13,7 +13,7 @@ import torchamp as ta
 
 # The specialised branch near both thresholds lies in this box of (ln vd, ln(vs / vd)).
 LOW, HIGH = np.log([0.04, 0.12]), np.log([0.35, 0.9])
-DEGREE = 5
+DEGREE = 7
 
 
 def phi_out(omega: np.ndarray, vs: float, vd: float) -> np.ndarray:

@@ -125,6 +125,15 @@ def test_binary_weights_are_recovered():
     assert theory.state_evolution(BINARY, 2.4, 60).mse[-1] == 0
 
 
+def test_a_plateau_that_folds_back_before_it_turns_unstable():
+    model = GLM(Rademacher(), SoftCommittee(2))
+    t = theory.thresholds(model)
+    assert t.instability is None
+    assert t.spinodal < t.it < t.algorithmic
+    below = theory.state_evolution(model, 0.97 * t.algorithmic, 40).mse[-1]
+    assert below == pytest.approx(theory.amp_limit(model, 0.97 * t.algorithmic).mse, abs=0.01)
+
+
 def test_three_parity_units_are_never_learned_by_amp():
     model = GLM(Gaussian(), Parity(3))
     t = theory.thresholds(model)

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchamp as ta
-from torchamp.checks import _is_on_a_lattice
 from tests.parts import CHANNELS, PRIORS, each_channel, each_dtype, each_prior, f64, seeded
+from torchamp.checks import _is_on_a_lattice
 
 MODELS = [
     *(ta.GLM(prior, ta.channels.Sign(noise=0.1)) for prior in PRIORS),

@@ -1,5 +1,6 @@
 """Generalised linear models with several hidden units."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -68,19 +69,33 @@ class _CommitteeLandscape(Landscape):
 
     @functools.cached_property
     def instability(self) -> float | None:  # type: ignore[override]
-        flat, specialised = self._curves
-        if flat is None:  # only with two units does a parity's overlap grow at first order
-            return math.exp(specialised(np.zeros(())).log_alpha) if self._sides.k == 2 else None
+        sides = self._sides
+        if sides.symmetry is Symmetry.DIAGONAL:
+            if sides.k > 2:  # the overlap then grows as a power of itself
+                return None
+            response = sides.observe(0 * sides.rho, sides.rho, flat=True).response
+            return 1 / (sides.variance**2 * float(response.mean()))
+        flat = self._curves[0]
+        assert flat is not None
+        if self._fork is None:
+            return None
+        before, at = flat(self._fork * np.array([0.999, 1])).log_alpha
+        # With discrete weights the plateau may fold back first, and so end without an instability.
+        return math.exp(at) if at > before else None
+
+    @functools.cached_property
+    def _fork(self) -> float | None:
+        """The x on the plateau past which differences between units grow."""
+        flat = self._curves[0]
+        assert flat is not None
 
         def excess(x: Any) -> Any:
             sample = flat(x)
             return np.exp(sample.log_alpha) * sample.balance - 1
 
         grid = flat.grid()
-        unstable = np.flatnonzero(excess(grid) > 0)
-        if len(unstable) == 0:
-            return None
-        return math.exp(flat(brentq(excess, grid[unstable[0] - 1], grid[unstable[0]])).log_alpha)
+        past = np.flatnonzero(excess(grid) > 0)
+        return brentq(excess, grid[past[0] - 1], grid[past[0]]) if len(past) else None
 
     @functools.cached_property
     def arcs(self) -> list[Arc]:  # type: ignore[override]
@@ -89,19 +104,28 @@ class _CommitteeLandscape(Landscape):
             return [Arc(0.0, math.inf, functools.partial(self._iterated, s)) for s in starts]
         flat, specialised = self._curves
         if flat is None:
-            symmetric = [Arc(0.0, math.inf, self._uninformed)]
+            arcs = split_at(self.instability, Arc(0.0, math.inf, self._uninformed))
+            first = self.instability or math.inf
+        elif self._fork is None:
+            arcs, first = self._arcs_of(flat, flat.grid(), 0.0), None
         else:
-            symmetric = self._arcs_of(flat, 0.0)
-        arcs = [part for arc in symmetric for part in split_at(self.instability, arc)]
-        arcs += self._arcs_of(specialised, self.instability or math.inf)
-        if self._can_recover:
-            arcs.append(Arc(0.0, math.inf, self._perfect, jump=True))
-        return arcs
+            grid, fork = flat.grid(), self._fork
+            first = math.exp(flat(np.array(fork)).log_alpha)
+            arcs = self._arcs_of(flat, np.append(grid[grid < fork], fork), 0.0, first)
+            beyond = self._arcs_of(flat, np.append(fork, grid[grid > fork]), first)
+            arcs += [dataclasses.replace(arc, stable=False, jump=False) for arc in beyond]
+        onward = self._arcs_of(specialised, specialised.grid(), first)
+        if flat is not None and self.instability is None:
+            onward[0] = dataclasses.replace(onward[0], jump=onward[0].stable)
+        perfect = [Arc(0.0, math.inf, self._perfect, jump=True)] if self._can_recover else []
+        return arcs + onward + perfect
 
-    def _arcs_of(self, curve: Curve, first: float) -> list[Arc]:
+    def _arcs_of(
+        self, curve: Curve, grid: np.ndarray, first: float | None, last: float | None = None
+    ) -> list[Arc]:
         noise = 1e-5 if self._pooled is None and not self.replicas else 5e-3
-        segments = monotone_segments(lambda x: curve(x).log_alpha, curve.grid(), noise)
-        return arcs_along(segments, functools.partial(self._on_curve, curve), first)
+        segments = monotone_segments(lambda x: curve(x).log_alpha, grid, noise)
+        return arcs_along(segments, functools.partial(self._on_curve, curve), first, last)
 
     def _on_curve(self, curve: Curve, x: np.ndarray, alpha: np.ndarray) -> Points:
         sides, sample = self._sides, curve(x)

@@ -7,6 +7,7 @@ for the same alpha.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Sample(NamedTuple):
 
 # Errors are interpolated as ln(error + this), since for discrete weights they vanish very fast.
 ERROR_FLOOR = 1e-10
+_MOST_STEPS = 20
 
 
 class Curve:
@@ -43,7 +45,7 @@ class Curve:
         self.replicas = samples.shape[-1]
         mean = samples.mean(-1)
         mean[:, 0] -= self._singular(x)
-        self._spline = make_interp_spline(x, mean, k=5 if self.replicas == 1 else 3)
+        self._spline = make_interp_spline(x, mean, k=5)
 
     def replica(self, index: int) -> "Curve":
         return Curve(self.x, self._samples[..., [index % self.replicas]], self._power)
@@ -62,14 +64,14 @@ class Curve:
 def plateau(sides: MatrixSides) -> Curve:
     # Far enough to pass the instability, which grows as K^2 and with a small label noise.
     longest = math.log(30 * sides.k**2 * (300 if sides.channel.labels is None else 4))
-    x = _nodes(longest, 16 if sides.channel.labels is None else 36, crowding=1.5)
+    x = _nodes(longest, 24 if sides.channel.labels is None else 36, crowding=1.5)
     samples = [_sample(sides, mh, 0.0) for mh in np.expm1(x) / sides.variance]
     return Curve(x, np.stack(samples), power=1)
 
 
 def specialised(sides: MatrixSides, can_recover: bool) -> Curve:
     exact = sides.k == 2 and sides.channel.labels is not None
-    count, longest = 44 if exact else 22, 14.0
+    count, longest = (44, 14.0) if exact else (24, 12.0)
     if sides.channel._smallest_variance:
         longest = min(longest, -math.log(30 * sides.channel._smallest_variance))
     x = _nodes(longest, count)
@@ -81,46 +83,63 @@ def specialised(sides: MatrixSides, can_recover: bool) -> Curve:
         if not can_recover:
             x = np.concatenate([x, resolved + np.cumsum(0.2 * 1.4 ** np.arange(9))])
 
-    samples, ratios = [], [0.0, 0.0]
-    for mh in np.expm1(x) / sides.variance:
-        if sides.symmetry is Symmetry.DIAGONAL:
-            samples.append(_sample(sides, mh, mh))
-            continue
-        guess = math.log(1 / sides.variance + mh)
-        log_along, sample = _balanced(sides, guess + ratios[-1], mh, refinements=1 + exact)
-        ratios.append(log_along - guess)
-        samples.append(sample)
-    return Curve(x, np.stack(samples), 2 - sides.k if sides.symmetry is Symmetry.DIAGONAL else 0)
+    conjugates = np.expm1(x) / sides.variance
+    if sides.symmetry is Symmetry.DIAGONAL:
+        return Curve(x, np.stack([_sample(sides, mh, mh) for mh in conjugates]), 2 - sides.k)
+    samples = np.stack([*_balanced(sides, conjugates, 1e-3 if exact else 1e-2)])
+    if not exact and sides.channel.labels and len(sides.components[0]) == 1:
+        _steady_phi(x, Sample(*samples.swapaxes(0, 1)))
+    return Curve(x, samples, 0)
+
+
+def _steady_phi(x: np.ndarray, curve: Sample) -> None:
+    """Blend Phi_out, in place, with a second estimate of it, to cut the error of `it`.
+
+    Along fixed points, d prior_part + alpha d phi = 0. Integrating that from the plateau has an
+    error in proportion to the change in phi, and direct sampling one in proportion to phi.
+    """
+    fine = np.linspace(x[0], x[-1], 2000)
+    log_alpha, prior_part = (
+        make_interp_spline(x, f, k=5) for f in (curve.log_alpha, curve.prior_part)
+    )
+    slope = make_interp_spline(fine, -prior_part(fine, nu=1) * np.exp(-log_alpha(fine)))
+    change = slope.antiderivative()(x)
+    weight = curve.phi**2 / (curve.phi**2 + 0.25 * change**2 + 1e-300)
+    curve.phi[:] += weight * (curve.phi[0] + change - curve.phi)
 
 
 def _nodes(longest: float, count: int, crowding: float = 2.0) -> np.ndarray:
     return longest * ((np.arange(count) + 0.7) / (count - 0.3)) ** crowding
 
 
-def _balanced(
-    sides: MatrixSides, log_along: float, across: float, refinements: int
-) -> tuple[float, np.ndarray]:
-    """Solve with a rough rule, then correct by Newton steps on the fine one."""
+def _balanced(sides: MatrixSides, conjugates: np.ndarray, tolerance: float) -> Iterator[np.ndarray]:
+    """For each conjugate across the sum, solve for the one along it, by Newton's method.
 
-    def rough(log_along: float) -> np.ndarray:
-        return _sample(sides, math.exp(log_along), across, rough=True).mean(-1, keepdims=True)
+    A rough rule gives the first guess and the slopes. The last step is applied to the fields.
+    """
+    excess = bias = 0.0  # both change slowly along the curve
+    for across in conjugates:
 
-    for _ in range(30):
-        here = rough(log_along)
-        slope = (rough(log_along + 0.02) - here) / 0.02
-        step = float(np.clip(-here[-1, 0] / max(slope[-1, 0], 0.05), -1, 1))
-        log_along += step
-        if abs(step) < 0.03:
-            break
-    else:
-        raise ArithmeticError("The specialised branch of this model could not be followed.")
-    while True:
-        sample = _sample(sides, math.exp(log_along), across)
-        steps = -sample[-1] / slope[-1]
-        refinements -= 1
-        if (refinements <= 0 and abs(steps.mean()) < 0.1) or refinements < -3:
-            return log_along, sample + slope * steps
-        log_along += float(steps.mean())
+        def sample(excess: float, rough: bool, across: float = across) -> np.ndarray:
+            return _sample(sides, (1 / sides.variance + across) * math.exp(excess), across, rough)
+
+        for _ in range(_MOST_STEPS):
+            here = sample(excess, rough=True).mean(-1, keepdims=True)
+            slope = (sample(excess + 0.02, rough=True).mean(-1, keepdims=True) - here) / 0.02
+            slope[-1] = np.maximum(slope[-1], 0.05)
+            step = float(np.clip(-here[-1, 0] / slope[-1, 0], -1, 1))
+            excess += step
+            if abs(step) < 0.05:
+                break
+        for _ in range(_MOST_STEPS):
+            fine = sample(excess + bias, rough=False)
+            steps = -fine[-1] / slope[-1]
+            bias += float(steps.mean().clip(-1, 1))
+            if abs(steps.mean()) < tolerance:
+                break
+        else:
+            raise ArithmeticError("The specialised branch of this model could not be followed.")
+        yield fine + slope * steps
 
 
 def _sample(sides: MatrixSides, along: float, across: float, rough: bool = False) -> np.ndarray:

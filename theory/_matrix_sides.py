@@ -191,15 +191,15 @@ class MatrixSides:
         )
 
     def _observe_continuous(self, m: Tensor, V: Tensor, flat: bool, rough: bool) -> Observed:
-        """The label is one more Sobol coordinate, from a logistic law of about the right width."""
+        """The label is one more Sobol coordinate, from a law of the right width and heavy tails."""
         uniform = self._sobol(self.k + 1, self._points(rough))
         level, omega = uniform[..., 0], sobol_rule(m, uniform[..., 1:]).nodes
         mean, variance = self.channel._label_moments(omega, V)
-        scale = 0.65 * variance.sqrt()
-        y = mean + scale * level.logit()
+        scale, half_logit = 1.5 * variance.sqrt(), 0.5 * level.logit()
+        y = mean + scale * half_logit.sinh()
         dtype = torch.float64 if flat else torch.float32
         log_z, g, dg = (t.double() for t in self.channel._evidence(y, omega.to(dtype), V))
-        log_weights = log_z + (scale / (level * (1 - level))).log()
+        log_weights = log_z + (0.5 * scale * half_logit.cosh() / (level * (1 - level))).log()
         rule = Rule(omega, log_weights.softmax(-1))
         g, dg, log_z = (t.nan_to_num(0, 0, 0).clamp(-1e15, 1e15) for t in (g, dg, log_z))
         # The part of ln Z that depends on omega alone needs no weights, which would add noise.
@@ -216,10 +216,10 @@ class MatrixSides:
     def _points(self, rough: bool) -> int:
         """For each scrambling; fewer where the channel itself is a large quadrature."""
         if isinstance(self.channel, Committee | Parity):
-            points = 4096 if self.k <= 3 else 2048 if self.k <= 7 else 512
+            points = 4096 if self.k <= 7 else 1024
         else:
             points = {2: 2048, 3: 512}.get(self.k, 256)
-        return max(points // 32, 32) if rough else points
+        return max(points // 32, 64) if rough else points
 
     def _response(self, matrices: Tensor) -> Tensor:
         return (self.across @ matrices @ self.across).square().sum((-2, -1)) / (self.k - 1)
