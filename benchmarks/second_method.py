@@ -95,8 +95,6 @@ def run() -> None:
         t = theory.thresholds(ta.GLM(ta.priors.Gaussian(), ta.channels.Committee(k)))
         runs = np.array([thresholds(k, 2**14, seed) for seed in range(4)])
         for name, values in zip(("it", "spinodal"), runs.T, strict=True):
-            print(
-                f"  K = {k}, {name:<9}{getattr(t, name):8.3f} +/- {getattr(t.standard_error, name):.3f}"
-                f"{values.mean():10.3f} +/- {stats.sem(values):.3f}",
-                flush=True,
-            )
+            first = f"{getattr(t, name):8.3f} +/- {getattr(t.standard_error, name):.3f}"
+            second = f"{values.mean():10.3f} +/- {stats.sem(values):.3f}"
+            print(f"  K = {k}, {name:<9}{first}{second}", flush=True)

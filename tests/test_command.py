@@ -32,6 +32,9 @@ def torchamp(monkeypatch, capsys, tmp_path):
     [
         ("binary-perceptron", "hard from alpha = 1.244684 to 1.492632"),
         ("perceptron", "no hard phase"),
+        ("committee", "2.052382"),
+        ("committee --k 1", "no hard phase"),
+        ("large-committee", "hard from alpha = 7.680221 on"),
         ("door --width 1", "0.924958"),
         ("compressed-sensing --density 0.2", "0.355411"),
         ("perceptron --prior rademacher --flip 0.05", "2.198451"),
@@ -63,7 +66,7 @@ def test_curve_writes_its_table_figure_and_events(torchamp, tmp_path):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_draws_a_curve(torchamp, preset):
-    assert torchamp("curve", preset, "--n 60 --alphas 0.5,2 --seeds 1 --max-steps 20")[0] == 0
+    assert torchamp("curve", preset, "--n 60 --alphas 0.5,2 --seeds 1 --max-steps 5")[0] == 0
     assert pd.read_csv(f"runs/{preset}/results.csv").label_mse.notna().all()
 
 
@@ -90,6 +93,7 @@ def test_results_with_other_settings_are_never_overwritten(torchamp, tmp_path):
         ("curve perceptron --device cuda:99", "not available"),
         ("curve perceptron --damping 2", "damping must lie"),
         ("curve perceptron --density 0.1", "takes --density"),
+        ("curve binary-committee --k 12", "supports k up to 10"),
         ("curve perceptron --flip 0.7", "flip must lie"),
         ("curve perceptron --prior cauchy", "Unknown prior"),
         ("curve perceptron --prior gauss-bernoulli", "density"),

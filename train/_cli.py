@@ -77,24 +77,22 @@ def curve(
     flip: Flip = None,
     width: Width = None,
     k: Units = None,
-    n: Annotated[
-        int | None,
-        typer.Option(min=2, help="Input dimension: by default 2000, or less with hidden units."),
-    ] = None,
+    n: Annotated[int | None, typer.Option(min=2, help="Input dimension.")] = None,
     alphas: Annotated[
         str | None, typer.Option(help="Such as 1,1.2,1.6. By default they span the thresholds.")
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Instances at each alpha.")] = 5,
+    seeds: Annotated[int | None, typer.Option(min=1, help="Instances at each alpha.")] = None,
     device: Annotated[str, typer.Option(help="Such as cpu or cuda.")] = "cpu",
     dtype: Annotated[Precision, typer.Option(help="Precision of the runs.")] = Precision.float32,
     damping: Annotated[float | None, typer.Option(help="By default it adapts.")] = None,
-    max_steps: Annotated[int, typer.Option(min=1, help="For each run.")] = 1000,
-    tol: Annotated[
-        float | None, typer.Option(min=0, help="As in solve, but 1e-4 with hidden units.")
-    ] = None,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="For each run.")] = None,
+    tol: Annotated[float | None, typer.Option(min=0, help="When a run has converged.")] = None,
     out: Annotated[Path | None, typer.Option(help="By default a folder in runs/.")] = None,
 ) -> None:
-    """Draw a learning curve: the Bayes-optimal error, state evolution and AMP runs."""
+    """Draw a learning curve: the Bayes-optimal error, state evolution and AMP runs.
+
+    By default n is 2000, with 5 seeds. Models with hidden units get smaller and shorter runs.
+    """
     chosen = None if alphas is None else _parse_alphas(alphas)
 
     import torchamp as ta
@@ -107,24 +105,22 @@ def curve(
     parameters = {"density": density, "noise": noise, "flip": flip, "width": width, "k": k}
     built = build_model(model, prior, channel, parameters)
     ta.GAMP(built, damping=damping)  # refuse bad settings before anything is written
-    n = n or _curve.default_size(built)
-    transitions, title = _curve.thresholds_if_any(built), _report.model_title(built)
+    device, title = str(as_device(device)), _report.model_title(built)
+    print(f"{title}\n", flush=True)
+    transitions = _curve.thresholds_if_any(built)
+    given = {"n": n, "seeds": seeds, "max_steps": max_steps, "tol": tol}
     settings = _curve.Settings(
-        n=n,
         alphas=chosen or _curve.default_alphas(built),
-        seeds=seeds,
-        device=str(as_device(device)),
+        device=device,
         dtype=dtype.value,
         damping=damping,
-        max_steps=max_steps,
-        tol=1e-4 if tol is None and built.channel.k > 1 else tol,
+        **_curve.default_effort(built) | {key: v for key, v in given.items() if v is not None},
     )
-    if round(settings.alphas[0] * n) == 0:
-        raise ValueError(f"alpha = {settings.alphas[0]} and n = {n} give no samples; raise either.")
+    if round(settings.alphas[0] * settings.n) == 0:
+        raise ValueError(f"alpha = {settings.alphas[0]} gives no samples; raise it or --n.")
     name = re.sub(r"[^\w-]+", "-", model or "curve").strip("-")
     output = Output(out, name, {"model": title, **dataclasses.asdict(settings)})
 
-    print(f"{title}\n", flush=True)
     if transitions is not None:
         print(f"{_report.format_thresholds(transitions)}\n", flush=True)
     table = _curve.run_curve(built, settings, output.logdir)

@@ -58,9 +58,14 @@ def thresholds_if_any(model: ta.GLM) -> theory.Thresholds | None:
         return None
 
 
-def default_size(model: ta.GLM) -> int:
-    """Smaller where a step costs more, so that a curve takes minutes at most."""
-    return {1: 2000, 2: 1000, 3: 400}.get(model.channel.k, 200)
+def default_effort(model: ta.GLM) -> dict[str, Any]:
+    """Less where a step costs more."""
+    k = model.channel.k
+    if k == 1:
+        return {"n": 2000, "seeds": 5, "max_steps": 1000, "tol": None}
+    if k == 2:
+        return {"n": 1000, "seeds": 5, "max_steps": 300, "tol": 1e-4}
+    return {"n": 400 if k == 3 else 200, "seeds": 3, "max_steps": 120, "tol": 1e-3}
 
 
 def default_alphas(model: ta.GLM) -> tuple[float, ...]:
