@@ -34,7 +34,7 @@ _ACTIVATIONS = {
         True,
     ),
     "tanh": _Activation(torch.tanh, lambda z, _: 1 - z.tanh().square(), 1.0, 1.5, True),
-    "relu": _Activation(torch.relu, lambda z, width: torch.sigmoid(z / width), 1.0, 2.0, False),
+    "relu": _Activation(torch.relu, lambda z, width: torch.sigmoid(z / width), 1.0, 4.0, False),
 }
 # For each K: the lattice's spacing, in widths of the integrand, and its radius.
 _LATTICES = {1: (0.6, 7.5), 2: (0.8, 6.5), 3: (1.3, 5.5), 4: (1.6, 5.0), 5: (1.8, 4.6)}
@@ -95,7 +95,9 @@ class SoftCommittee(VectorChannel):
         weights, noise = constant(self._weights, y), constant(self.noise, y)
         factor = _factor_along(V, weights)
         t, log_weights = _lattice(k, *self._spacings(V, weights), y.device)
-        features = torch.cat([t, outer(t, t).flatten(1)], -1)
+        # dg needs only the departure from the identity, which is summed with less rounding.
+        identity = torch.eye(k, dtype=t.dtype, device=t.device)
+        features = torch.cat([t, (outer(t, t) - identity).flatten(1)], -1)
 
         # Centre the lattice on the posterior's peak, found by damped Gauss-Newton steps.
         peak, width = torch.zeros_like(omega), 0.5 * factor.norm(dim=-1)[:, None]
@@ -126,9 +128,8 @@ class SoftCommittee(VectorChannel):
         log_z, moments = in_blocks(evaluate, k * len(t), rows, (factor.to(dtype) @ t.T,))
         mean, second = moments.double().split([k, k * k], -1)
         log_z = log_z - 0.5 * peak.square().sum(-1) + log_density(0 * noise, noise)
-        return from_moments(
-            log_z, peak + mean, second.unflatten(-1, (k, k)) - outer(mean, mean), factor
-        )
+        covariance = identity + second.unflatten(-1, (k, k)) - outer(mean, mean)
+        return from_moments(log_z, peak + mean, covariance, factor)
 
     def _spacings(self, V: Tensor, weights: Tensor) -> tuple[int, int]:
         """Nodes per radius along the output's gradient, and across it."""
