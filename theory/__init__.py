@@ -7,6 +7,7 @@
 (1.244684, 1.492632)
 """
 
+from theory._convex_students import convex_student
 from theory._large_committee import LargeCommittee
 from theory._predictions import (
     amp_limit,
@@ -15,7 +16,8 @@ from theory._predictions import (
     free_entropy,
     state_evolution,
 )
-from theory._results import Branch, PhaseDiagram, Prediction, Thresholds
+from theory._results import Branch, PhaseDiagram, Prediction, StudentPrediction, Thresholds
+from theory._saad_solla import saad_solla
 from theory._thresholds import phase_diagram, thresholds
 
 __all__ = [
@@ -23,12 +25,15 @@ __all__ = [
     "LargeCommittee",
     "PhaseDiagram",
     "Prediction",
+    "StudentPrediction",
     "Thresholds",
     "amp_limit",
     "bayes_optimal",
+    "convex_student",
     "fixed_points",
     "free_entropy",
     "phase_diagram",
+    "saad_solla",
     "state_evolution",
     "thresholds",
 ]

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from theory._arguments import as_alpha, as_alphas, as_array
 from theory._dispatch import landscape_of
 from theory._landscape import Landscape, Points, choose
-from theory._results import Branch, Prediction, standard_error
-from torchamp._parameters import as_count, as_floats, as_number
+from theory._results import Branch, Prediction, shaped, standard_error
+from torchamp._parameters import as_count
 
 
 @torch.no_grad()
@@ -53,7 +54,7 @@ def state_evolution(
     >>> state_evolution(model, alpha=1.0, steps=3).mse.round(4)
     array([0.5   , 0.3333, 0.25  ])
     """
-    alpha, steps = _one_alpha(alpha), as_count("steps", steps)
+    alpha, steps = as_alpha(alpha), as_count("steps", steps)
     alphas = np.full(steps, alpha)
     fields = _fields(
         landscape_of(model), alphas, (steps,), lambda of: of.evolve(alpha, steps, overlap)
@@ -72,7 +73,7 @@ def free_entropy(model: Any, alpha: Any, overlap: Any = None) -> Any:
     """
     if overlap is None:
         return bayes_optimal(model, alpha).free_entropy
-    values = landscape_of(model).potential(_one_alpha(alpha), _as_array("overlap", overlap))
+    values = landscape_of(model).potential(as_alpha(alpha), as_array("overlap", overlap))
     return values if values.ndim else float(values)
 
 
@@ -88,7 +89,7 @@ def fixed_points(model: Any, alpha: Any) -> list[Branch]:
     >>> [(round(b.overlap, 3), b.stable) for b in fixed_points(model, 1.4)]
     [(0.79, True), (0.955, False), (1.0, True)]
     """
-    alphas = _alphas(alpha)
+    alphas = as_alphas(alpha)
     landscape, branches = landscape_of(model), []
     for index, arc in enumerate(landscape.arcs):
         ends = [end for end in (arc.low, arc.high) if alphas.min() < end < alphas.max()]
@@ -112,7 +113,7 @@ def _on_arc(pooled: Landscape, index: int, alpha: np.ndarray, landscape: Landsca
 
 
 def _chosen(model: Any, alpha: Any, *, best: bool) -> Prediction:
-    alphas = _alphas(alpha)
+    alphas = as_alphas(alpha)
     flat = alphas.ravel()
     fields = _fields(
         landscape_of(model), flat, alphas.shape, lambda of: choose(of.arcs, flat, best=best)
@@ -126,34 +127,11 @@ def _fields(
     shape: tuple[int, ...],
     solve: Callable[[Landscape], Points],
 ) -> dict[str, Any]:
-    def shaped(values: np.ndarray | None) -> Any:
-        if values is None:
-            return None
-        values = values.reshape((*shape, *values.shape[1:]))
-        return values if values.ndim else float(values)
-
     points = solve(landscape)
     flat = {"alpha": alpha, "free_entropy": points.free_entropy, **landscape.observables(points)}
-    fields = {name: shaped(values) for name, values in flat.items()}
+    fields = {name: shaped(values, shape) for name, values in flat.items()}
     if landscape.replicas:
         replicas = [_fields(replica, alpha, shape, solve) for replica in landscape.replicas]
         errors = {name: standard_error([r[name] for r in replicas]) for name in fields}
         fields["standard_error"] = Prediction(**errors)
     return fields
-
-
-def _as_array(name: str, values: Any) -> np.ndarray:
-    array = values.detach().cpu().numpy() if torch.is_tensor(values) else np.asarray(values)
-    if array.size == 0:
-        raise ValueError(f"{name} is empty; give at least one value.")
-    return np.array(as_floats(name, array.ravel())).reshape(array.shape)
-
-
-def _alphas(alpha: Any) -> np.ndarray:
-    alphas = _as_array("alpha", alpha)
-    _one_alpha(alphas.min())
-    return alphas
-
-
-def _one_alpha(alpha: Any) -> float:
-    return as_number("alpha", alpha, "[0, inf)", "It is M / N.")

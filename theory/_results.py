@@ -39,6 +39,36 @@ class Branch(Prediction):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class StudentPrediction:
+    """A trained student, scored as by `torchamp.metrics.evaluate`, with an entry for each alpha.
+
+    Attributes:
+        weight_decay: the one given, or the best.
+        overlap: with the teacher. For a committee, a matrix with a row for each student unit.
+        self_overlap: w . w / N, for the weights as trained.
+        mse: per weight; None for a student wider than its teacher.
+        label_mse: E (y - the student's label)^2 on a new input.
+        misclassification: how often that label is wrong; None for regression.
+    """
+
+    alpha: Any
+    weight_decay: Any
+    overlap: Any
+    self_overlap: Any
+    mse: Any
+    label_mse: Any
+    misclassification: Any
+
+
+def shaped(values: Any, shape: tuple[int, ...]) -> Any:
+    """Values listed along their first axis, in the shape of the alpha that was asked for."""
+    if values is None:
+        return None
+    values = np.reshape(values, (*shape, *np.shape(values)[1:]))
+    return values if values.ndim else float(values)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Thresholds:
     """Values of alpha, or None where the model has no such point.
 

@@ -13,8 +13,10 @@ from torchamp._data import GLMData
 from torchamp._gamp import GAMP
 from torchamp._glm import GLM
 from torchamp._monitor import Monitor
-from torchamp._result import Result, Status
+from torchamp._result import Result, Status, Training
 from torchamp._solver import ConvergenceWarning, iterate, solve
+from torchamp._student import Student
+from torchamp._unrolled import Unrolled
 
 __all__ = [
     "GAMP",
@@ -24,6 +26,9 @@ __all__ = [
     "Monitor",
     "Result",
     "Status",
+    "Student",
+    "Training",
+    "Unrolled",
     "channels",
     "checks",
     "iterate",

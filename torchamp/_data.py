@@ -84,6 +84,17 @@ def as_inputs(name: str, value: Any) -> Tensor:
     return F
 
 
+def as_new_inputs(value: Any, batch: tuple[int, ...], n: int) -> Tensor:
+    """Inputs to predict on. Their own batch axes, if any, are the last ones of `batch`."""
+    F = as_inputs("F", value)
+    if F.dim() < 2 or F.shape[-1] != n or batch[len(batch) + 2 - F.dim() :] != F.shape[:-2]:
+        allowed = f"(M, {n})" + (f" or ({', '.join(map(str, batch))}, M, {n})" if batch else "")
+        raise ValueError(
+            f"New inputs must have shape {allowed}, one row each; got {tuple(F.shape)}."
+        )
+    return F
+
+
 def require_finite(name: str, tensor: Tensor) -> None:
     # Row sums find a bad entry without a mask the size of the tensor.
     rows = torch.atleast_2d(tensor.detach())

@@ -1,20 +1,31 @@
 """Generalised approximate message passing."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchamp import _diagnosis
 from torchamp._data import GLMData, as_inputs
 from torchamp._glm import GLM, as_model
+from torchamp._learned_denoiser import denoise_with
 from torchamp._operators import BACKENDS, Dense
-from torchamp._parameters import Parameter, as_count, as_number, as_parameter, constant, describe
+from torchamp._parameters import (
+    Parameter,
+    as_choice,
+    as_count,
+    as_number,
+    as_parameter,
+    constant,
+    describe,
+)
 from torchamp._result import Result
 from torchamp._solver import Layer, select
 from torchamp._starts import STARTS, Starts
 from torchamp._units import per_member
+from torchamp.channels import Channel
+from torchamp.priors import Prior
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +41,18 @@ class GAMPState:
     _damping: Tensor  # for the next step, (*batch,); the first has nothing to damp towards
     _scale: Tensor  # N times the variance of F's entries, (*batch,)
     _rho: Tensor  # the prior's E x^2
+
+
+class Tuning(NamedTuple):
+    """What training may change in one step. With the model's own parts, the rest change nothing."""
+
+    prior: Prior
+    channel: Channel
+    damping: Parameter = 0.0  # on top of the layer's own
+    onsager: Parameter = 1.0
+    variance: Parameter = 1.0
+    denoiser: nn.Module | None = None
+    backward: Tensor | None = None
 
 
 class GAMP(Layer[GAMPState]):
@@ -85,12 +108,17 @@ class GAMP(Layer[GAMPState]):
             start_variance = as_number("start_variance", start_variance, "[0, inf)")
         self.start_variance = start_variance
         self.seed = as_count("seed", seed, 0)
-        if backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}.")
-        self.backend = backend
+        self.backend = as_choice("backend", backend, BACKENDS)
 
     def init(self, data: GLMData) -> GAMPState:
         """Check the data against the model, and build the state before the first step."""
+        return self._init(data, self.model.prior)
+
+    def forward(self, state: GAMPState, data: GLMData) -> GAMPState:
+        """The next state. A member that has recovered its teacher to rounding error stays put."""
+        return self._step(state, data, Tuning(self.model.prior, self.model.channel))
+
+    def _init(self, data: GLMData, prior: Prior) -> GAMPState:
         if not isinstance(data, GLMData):
             raise TypeError(f"data must be a GLMData(F, y), got {type(data).__name__}.")
         units, y, F = self.model._units, data.y, self._operator(data)
@@ -98,7 +126,7 @@ class GAMP(Layer[GAMPState]):
         if not y.is_meta:
             _diagnosis.check_data(self.model, data, scale)
 
-        starts = Starts(self.model, F, y, scale, self.seed)
+        starts = Starts(self.model, prior, F, y, scale, self.seed)
         if isinstance(self.start, str):
             mean, variance, score = starts.named(self.start)
         else:
@@ -115,32 +143,45 @@ class GAMP(Layer[GAMPState]):
             _rho=self.model._rho(y),
         )
 
-    def forward(self, state: GAMPState, data: GLMData) -> GAMPState:
-        """The next state. A member that has recovered its teacher to rounding error stays put."""
-        units, channel, y = self.model._units, self.model.channel, data.y
+    def _step(self, state: GAMPState, data: GLMData, tuning: Tuning) -> GAMPState:
+        units, y, F = self.model._units, data.y, self._operator(data)
         m, n = data.F.shape[-2:]
 
         variance = units.average(state.variance)
         floor = state._rho * self.model._resolution(y)
         V = units.invertible(variance, floor)
         V = per_member(state._scale, V) * V
-        offset = units.apply(V, state._score)
-        g, dg, field = self._operator(data).sweep(state.mean, offset, channel, y, V, state._scale)
+        offset = tuning.onsager * units.apply(V, state._score)
+        g, dg, field = F.sweep(
+            state.mean,
+            offset,
+            tuning.channel,
+            y,
+            tuning.variance * V,
+            state._scale,
+            tuning.backward,
+        )
         curvature = -units.average(dg)
         A = m / n * per_member(state._scale, V) * curvature
 
         A = units.at_least(A, self._least_precision(state, variance, g))
         B = field + units.apply(A, state.mean)
 
-        weight, misfit = state._damping, _diagnosis.misfit(units, g, curvature)
+        misfit = _diagnosis.misfit(units, g, curvature)
+        weight = state._damping + (1 - state._damping) * tuning.damping
+        damped_g = torch.lerp(g, state._score, per_member(weight, g))
         damped_A = torch.lerp(A, state._precision, per_member(weight, A))
         damped_B = torch.lerp(B, state._field, per_member(weight, B))
-        mean, new_variance = units.denoise(self.model.prior, damped_A, damped_B)
+        if tuning.denoiser is None:
+            mean, new_variance = units.denoise(tuning.prior, damped_A, damped_B)
+        else:
+            noise = m / n * state._scale * units.mean_square(damped_g)
+            mean, new_variance = denoise_with(tuning.denoiser, units, damped_A, damped_B, noise)
         proposed = dataclasses.replace(
             state,
             mean=mean,
             variance=new_variance,
-            _score=torch.lerp(g, state._score, per_member(weight, g)),
+            _score=damped_g,
             _precision=damped_A,
             _field=damped_B,
             _update=mean - state.mean,

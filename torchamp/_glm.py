@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchamp._data import PRECISIONS, GLMData
 from torchamp._operators import Dense
-from torchamp._parameters import FLOAT64, as_count, as_number
+from torchamp._parameters import FLOAT64, as_count, as_number, as_shape
 from torchamp._random import Stream, fill_matrix, generator
 from torchamp._units import Units
 from torchamp.channels import Channel
@@ -44,7 +44,6 @@ class GLM(nn.Module):
     def _units(self) -> Units:
         return self.channel._units
 
-    @torch.no_grad()
     def sample(
         self,
         n: int,
@@ -62,31 +61,49 @@ class GLM(nn.Module):
         samples. Without a seed, one is drawn from torch's global generator. Each member of a batch
         has its own F unless `shared_matrix` is set.
         """
+        seed = int(torch.randint(2**62, ())) if seed is None else as_count("seed", seed, 0)
+        shape, dtype = as_shape("batch", batch), dtype or torch.get_default_dtype()
+        if dtype not in PRECISIONS:
+            raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}.")
+        F = self._inputs(n, alpha, seed, () if shared_matrix else shape, dtype, as_device(device))
+        teacher = self._teachers(n, seed, shape).to(F)
+        return teacher, self._labelled(F, teacher, seed)
+
+    @staticmethod
+    def _inputs(
+        n: int,
+        alpha: float,
+        seed: int,
+        batch: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Tensor:
         n = as_count("n", n)
         m = round(as_number("alpha", alpha, "(0, inf)", "It is M / N.") * n)
         if m == 0:
             raise ValueError(f"alpha = {alpha} and n = {n} give no samples; raise either.")
-        seed = int(torch.randint(2**62, ())) if seed is None else as_count("seed", seed, 0)
-        sizes = batch if isinstance(batch, Sequence) else [batch]
-        shape = tuple(as_count("batch", size) for size in sizes)
-        dtype = dtype or torch.get_default_dtype()
-        if dtype not in PRECISIONS:
-            raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}.")
-
-        units, members = self._units, range(math.prod(shape))
-        F = torch.empty(
-            *(() if shared_matrix else shape), m, n, dtype=dtype, device=as_device(device)
-        )
+        F = torch.empty(*batch, m, n, dtype=dtype, device=device)
         for member, matrix in enumerate(F.view(-1, m, n)):
             fill_matrix(matrix, seed, member)
+        return F
+
+    @torch.no_grad()
+    def _teachers(self, n: int, seed: int, batch: tuple[int, ...]) -> Tensor:
+        shape = (n, *self._units.shape)
         weights = [
-            self.prior.sample((n, *units.shape), generator(seed, Stream.TEACHER, member))
-            for member in members
+            self.prior.sample(shape, generator(seed, Stream.TEACHER, member))
+            for member in range(math.prod(batch))
         ]
-        teacher = torch.stack(weights).to(F).view(*shape, n, *units.shape)
-        fields = Dense(F, units, "torch").multiply(teacher).reshape(-1, m, *units.shape)
-        y = torch.stack([self._label(fields[member], seed, member) for member in members])
-        return teacher, GLMData(F, y.view(*shape, m))
+        return torch.stack(weights).view(*batch, *shape)
+
+    @torch.no_grad()
+    def _labelled(self, F: Tensor, teacher: Tensor, seed: int) -> GLMData:
+        units = self._units
+        fields = Dense(F, units, "torch").multiply(teacher)
+        *batch, m, _ = units.columns(fields).shape
+        members = enumerate(fields.reshape(-1, m, *units.shape))
+        y = torch.stack([self._label(z, seed, member) for member, z in members])
+        return GLMData(F, y.view(*batch, m))
 
     def _label(self, z: Tensor, seed: int, member: int) -> Tensor:
         source = generator(seed, Stream.LABELS, member, device=z.device)

@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 import numbers
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,18 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
     return int(value)
+
+
+def as_shape(name: str, sizes: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(
+        as_count(name, size) for size in (sizes if isinstance(sizes, Sequence) else [sizes])
+    )
+
+
+def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}.")
+    return value
 
 
 def as_number(name: str, value: Any, interval: str, hint: str = "") -> float:

@@ -19,16 +19,24 @@ class Stream(enum.IntEnum):
     START = 3
     PROBE = 4
     TEST = 5
+    VALIDATION = 6
+    TRAINING = 7
+    STUDENT = 8
+
+
+def derived_seed(seed: int, stream: Stream, *index: int) -> int:
+    """Hashed, since torch keeps only the low 32 bits of a seed."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(stream, *index))
+    return int(sequence.generate_state(1, np.uint64)[0])
 
 
 def generator(
     seed: int, stream: Stream, *index: int, device: torch.device | str = "cpu"
 ) -> torch.Generator:
-    """A generator for one stream. Seeds are hashed, since torch keeps only their low 32 bits."""
-    state = np.random.SeedSequence(seed, spawn_key=(stream, *index)).generate_state(1, np.uint64)
     device = torch.device(device)
     # The meta device has no generator of its own and draws nothing.
-    return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(int(state[0]))
+    source = torch.Generator("cpu" if device.type == "meta" else device)
+    return source.manual_seed(derived_seed(seed, stream, *index))
 
 
 def normal_like(tensor: Tensor, source: torch.Generator | None) -> Tensor:

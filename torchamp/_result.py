@@ -4,9 +4,10 @@ import dataclasses
 import enum
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
-from torchamp._data import as_inputs
+from torchamp._data import as_new_inputs
 from torchamp._glm import GLM
 from torchamp._operators import Dense
 
@@ -24,6 +25,28 @@ class Status(enum.Enum):
     """It blew up. The result holds the last estimate before that."""
     UNRELIABLE = 4
     """It stopped moving but failed a check, which the warning names."""
+
+
+def statuses(codes: Tensor) -> Any:
+    """A `Status`, or for a batch an array of them."""
+    return np.array(list(Status), dtype=object)[codes.cpu().numpy()]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    """How `fit` went, or is going.
+
+    Attributes:
+        module: the `Student` or `Unrolled` net, which is trained in place.
+        steps: updates so far.
+        loss: a student's mean loss on its training data, (*batch,); or a net's on validation data.
+        status: MAX_STEPS once every update is done, or DIVERGED. An array for a batch of students.
+    """
+
+    module: nn.Module = dataclasses.field(repr=False)
+    steps: int
+    loss: Tensor
+    status: Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,13 +78,8 @@ class Result:
     def _field(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """Posterior mean and variance of the teacher's field on each new input."""
         units = self.model._units
-        F = as_inputs("F", inputs).to(self.mean)
         *batch, n, _ = units.columns(self.mean).shape
-        if F.dim() < 2 or F.shape[-1] != n or (F.dim() > 2 and list(F.shape[:-2]) != batch):
-            allowed = f"(M, {n})" + (f" or ({', '.join(map(str, batch))}, M, {n})" if batch else "")
-            raise ValueError(
-                f"New inputs must have shape {allowed}, one row each; got {tuple(F.shape)}."
-            )
+        F = as_new_inputs(inputs, tuple(batch), n).to(self.mean)
         operator = Dense(F, units, "torch")
         V = operator.multiply_squared(self.variance.reshape(*batch, n, -1))
         V = V.reshape(*V.shape[:-1], *units.shape, *units.shape)

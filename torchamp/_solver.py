@@ -3,19 +3,20 @@
 import abc
 import collections
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchamp._parameters import as_count, as_number
-from torchamp._result import Result, Status
+from torchamp._result import Result, Status, statuses
 from torchamp._units import per_member
 
 State = TypeVar("State")
+Step = Callable[[Any, Any], Any]  # from a state and the data to the next state
 
 _MAX_STEPS = 1000
 _TOLERANCE = {torch.float32: 3e-6, torch.float64: 1e-9}
@@ -66,8 +67,8 @@ def solve(
 
     A run that fails says so in `Result.status` and with a `ConvergenceWarning`.
     """
-    run = _Run(layer, data, max_steps, tol)
-    for _ in run.advance():
+    run, steps = _begin(layer, data, max_steps, tol)
+    for _ in steps:
         if monitor is not None:
             monitor(run.result())
     return run.result()
@@ -84,36 +85,49 @@ def iterate(
     >>> [r.status.name for r in ta.iterate(ta.GAMP(model), data, max_steps=3, tol=0)]
     ['RUNNING', 'RUNNING', 'MAX_STEPS']
     """
-    run = _Run(layer, data, max_steps, tol)
-    return (run.result() for _ in run.advance())
+    run, steps = _begin(layer, data, max_steps, tol)
+    return (run.result() for _ in steps)
 
 
-class _Run:
-    def __init__(self, layer: Layer[Any], data: Any, max_steps: int, tol: float | None) -> None:
-        if not isinstance(layer, Layer):
-            raise TypeError(f"Expected a layer such as GAMP(model), got {type(layer).__name__}.")
-        self.layer, self.data = layer, data
-        self.max_steps = as_count("max_steps", max_steps)
-        self.state = layer.init(data)
+def _begin(
+    layer: Layer[Any], data: Any, max_steps: int, tol: float | None
+) -> tuple["Run", Iterator[None]]:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"Expected a layer such as GAMP(model), got {type(layer).__name__}.")
+    count = as_count("max_steps", max_steps)
+    run = Run(layer, data, layer.init(data), tol)
+    return run, run.advance(itertools.repeat(layer), count)
+
+
+class Run:
+    """A state, and for each member of the batch its count of steps and its status."""
+
+    def __init__(self, layer: Layer[Any], data: Any, state: Any, tol: float | None) -> None:
+        self.layer, self.data, self.state = layer, data, state
         still = layer._change(self.state, self.state)
         self.tol = _TOLERANCE[still.dtype] if tol is None else as_number("tol", tol, "[0, inf)")
         self.steps = torch.zeros_like(still, dtype=torch.int64)
         self.status = torch.full_like(self.steps, Status.RUNNING.value)
 
-    def advance(self) -> Iterator[None]:
+    def advance(self, steps: Iterator[Step], count: int) -> Iterator[None]:
+        """Take up to `count` of `steps`, and yield after each."""
         interval = 1 if self.status.device.type == "cpu" else _STEPS_BETWEEN_SYNCS
-        for step in range(1, self.max_steps + 1):
-            last = step == self.max_steps
-            self._step(may_converge=last or self.tol > 0)
-            if last or (step % interval == 0 and not self._has(Status.RUNNING).any()):
+        for taken in range(1, count + 1):
+            last = taken == count
+            self._take(next(steps), may_converge=last or self.tol > 0)
+            may_stop = taken % interval == 0 and not self.status.is_meta
+            if last or (may_stop and not self._has(Status.RUNNING).any()):
                 self._conclude()
                 yield
                 return
             yield
 
+    def through(self, steps: Sequence[Step]) -> Self:
+        collections.deque(self.advance(iter(steps), len(steps)), maxlen=0)
+        return self
+
     def result(self) -> Result:
-        steps, codes = self.steps.cpu().numpy(), self.status.cpu().numpy()
-        status = np.array(list(Status), dtype=object)[codes]
+        steps, status = self.steps.cpu().numpy(), statuses(self.status)
         return self.layer._result(self.state, steps if steps.ndim else int(steps), status)
 
     def _has(self, status: Status) -> Tensor:
@@ -122,8 +136,8 @@ class _Run:
     def _mark(self, members: Tensor, status: Status) -> None:
         self.status = self.status.masked_fill(members, status.value)
 
-    def _step(self, may_converge: bool) -> None:
-        proposed = self.layer(self.state, self.data)
+    def _take(self, step: Step, may_converge: bool) -> None:
+        proposed = step(self.state, self.data)
         with torch.no_grad():
             change = self.layer._change(self.state, proposed)
         running = self._has(Status.RUNNING)
@@ -139,7 +153,7 @@ class _Run:
         self._mark(self._has(Status.RUNNING), Status.MAX_STEPS)
         # With tol = 0 the caller asked for this many steps, and a passing misfit is no news.
         judged = ~self._has(Status.MAX_STEPS) | (self.tol > 0)
-        if not judged.any():
+        if judged.is_meta or not judged.any():
             return
         reasons = []
         for reason, members in self.layer._doubts(self.state, self.data).items():

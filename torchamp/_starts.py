@@ -11,6 +11,7 @@ from torchamp._operators import Dense
 from torchamp._parameters import constant
 from torchamp._random import Stream, generator
 from torchamp._units import per_member
+from torchamp.priors import Prior
 
 STARTS = ("auto", "random", "spectral")
 
@@ -22,10 +23,16 @@ class Start(NamedTuple):
 
 
 class Starts:
-    """The starts for one data set. `scale` is N times the variance of F's entries, (*batch,)."""
+    """The starts for one data set. `scale` is N times the variance of F's entries, (*batch,).
 
-    def __init__(self, model: GLM, F: Dense, y: Tensor, scale: Tensor, seed: int) -> None:
-        self.model, self.F, self.y, self.scale, self.seed = model, F, y, scale, seed
+    `learned` is the prior as training has left it. It moves a start, but never changes its kind.
+    """
+
+    def __init__(
+        self, model: GLM, learned: Prior, F: Dense, y: Tensor, scale: Tensor, seed: int
+    ) -> None:
+        self.model, self.learned = model, learned
+        self.F, self.y, self.scale, self.seed = F, y, scale, seed
         self.m, self.n = F.F.shape[-2:]
         self.shape = (*scale.shape, self.n, *model._units.shape)
 
@@ -35,7 +42,7 @@ class Starts:
         return self.spectral() if name == "spectral" else self.random()
 
     def prior(self) -> Start:
-        mean, variance = self.model.prior._moments(self.y)
+        mean, variance = self.learned._moments(self.y)
         return Start(mean.expand(self.shape), variance.expand_as(self.scale))
 
     def random(self) -> Start:

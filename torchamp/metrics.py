@@ -9,43 +9,7 @@ Estimates and teachers have shape (*batch, N), or (*batch, N, K) for K hidden un
 tensor(0.)
 """
 
-import numpy as np
-import torch
-from torch import Tensor
+from torchamp._alignment import align, mse, overlap
+from torchamp._evaluation import Evaluation, evaluate
 
-from torchamp._glm import GLM, as_model
-
-__all__ = ["align", "mse", "overlap"]
-
-
-def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
-    """The estimate, moved by the symmetry of the model that brings it closest to the teacher."""
-    shared = min(estimate.dim(), teacher.dim())
-    if shared == 0 or estimate.shape[-shared:] != teacher.shape[-shared:]:
-        raise ValueError(
-            f"The estimate has shape {tuple(estimate.shape)} and the teacher "
-            f"{tuple(teacher.shape)}; they must match."
-        )
-    if as_model(model).channel.k > 1:
-        overlaps = model._units.gram(estimate.detach(), teacher.detach()).squeeze(-3)
-        if overlaps.shape[-1] != model.channel.k:
-            raise ValueError(
-                f"The last axis must hold the {model.channel.k} units, got {tuple(estimate.shape)}."
-            )
-        signs, flat = model.prior._is_even(), overlaps.reshape(-1, *overlaps.shape[-2:])
-        moves = [model.channel._alignment(one, signs) for one in flat.double().cpu().numpy()]
-        return estimate @ torch.from_numpy(np.stack(moves)).view(overlaps.shape).to(estimate)
-    if not model._hides_sign():
-        return estimate
-    return torch.where((estimate * teacher).sum(-1, keepdim=True) < 0, -estimate, estimate)
-
-
-def mse(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
-    """The mean squared error per weight, after aligning."""
-    return model._units.mean_square(align(model, estimate, teacher) - teacher)
-
-
-def overlap(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
-    """estimate . teacher / N, after aligning: a K x K matrix for K units. It is not normalised."""
-    units = model._units
-    return units.gram(align(model, estimate, teacher), teacher).squeeze(-1 - 2 * len(units.shape))
+__all__ = ["Evaluation", "align", "evaluate", "mse", "overlap"]

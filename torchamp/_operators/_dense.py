@@ -18,7 +18,7 @@ _BLOCK_ENTRIES = 2**20
 
 
 class Dense:
-    """F of shape (M, N), shared by a batch, or (*batch, M, N)."""
+    """F of shape (*batch, M, N). Vectors may have more batch axes in front, which share it."""
 
     def __init__(self, F: Tensor, units: Units, backend: str = "auto") -> None:
         self.F, self.units, self.backend = F, units, backend
@@ -32,20 +32,30 @@ class Dense:
         return self._product(g, transpose=True)
 
     def sweep(
-        self, a: Tensor, offset: Tensor, channel: Channel, y: Tensor, V: Tensor, scale: Tensor
+        self,
+        a: Tensor,
+        offset: Tensor,
+        channel: Channel,
+        y: Tensor,
+        V: Tensor,
+        scale: Tensor,
+        backward: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """g, dg = channel.score(y, F a - offset, V), and F^T g. `scale` is `entry_variance()`.
 
         A row's score depends on that row alone. So, given a table of the score, a kernel can add
         the row's share of F^T g while the row is still in the cache, and F is read only once.
+        A `backward` matrix takes the place of F in the second product.
         """
-        table = None
-        if a.dim() == 1 and a.dtype == torch.float32 and self._is_compiled(a, offset, y, V):
+        table, second = None, self
+        if backward is not None:
+            second = Dense(backward.to(self.F), self.units, self.backend)
+        elif a.dim() == 1 and a.dtype == torch.float32 and self._is_compiled(a, offset, y, V):
             reach = 6 * (scale * a.square().mean()).sqrt() + offset.abs().max()
             table = tabulate(channel, V, reach.item())
         if table is None:
             g, dg = channel.score(y, self.multiply(a) - offset, V)
-            return g, dg, self.multiply_transposed(g)
+            return g, dg, second.multiply_transposed(g)
 
         from torchamp._operators import _kernels
 
@@ -94,10 +104,13 @@ class Dense:
     def _product(self, vectors: Tensor, transpose: bool) -> Tensor:
         # With the vectors as rows, both products run along the memory of F.
         rows = self.units.columns(vectors).mT
+        # Vectors that share a matrix become more rows, so that it is read once for them all.
+        own = self.F.dim() - 2
+        sharing = tuple(range(rows.dim() - 2 - own))
+        folded = tuple(own + axis for axis in sharing)
+        rows = rows.movedim(sharing, folded)
         shape = rows.shape[:-1]
-        if self.F.dim() == 2:
-            rows = rows.reshape(-1, rows.shape[-1])  # a shared F is then read once for the batch
-        rows = rows.contiguous()
+        rows = rows.flatten(own, -2).contiguous()
 
         if self._is_compiled(rows) and rows.shape[-2] <= _MOST_COLUMNS:
             from torchamp._operators import _kernels
@@ -110,4 +123,5 @@ class Dense:
         else:
             with full_precision(self.F):
                 product = rows @ (self.F if transpose else self.F.mT)
-        return self.units.vectors(product.reshape(*shape, product.shape[-1]).mT)
+        product = product.reshape(*shape, product.shape[-1]).movedim(folded, sharing)
+        return self.units.vectors(product.mT)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchamp._normal import LOG_SQRT_2PI, log_density
-from torchamp._parameters import Parameter, as_float, as_floats, as_parameter, constant
+from torchamp._parameters import Parameter, as_choice, as_float, as_floats, as_parameter, constant
 from torchamp._random import normal_like
 from torchamp.channels._evidence import Evidence
 from torchamp.channels._symmetry import best_assignment
@@ -25,7 +25,7 @@ class _Activation(NamedTuple):
     is_odd: bool
 
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "erf": _Activation(
         lambda z: torch.erf(z * math.sqrt(0.5)),
         lambda z, _: 2 * torch.exp(-0.5 * z.square() - LOG_SQRT_2PI),
@@ -65,11 +65,7 @@ class SoftCommittee(VectorChannel):
         weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__(k, most=max(_LATTICES))
-        if activation not in _ACTIVATIONS:
-            raise ValueError(
-                f"activation must be one of {tuple(_ACTIVATIONS)}, got {activation!r}."
-            )
-        self.activation = activation
+        self.activation = as_choice("activation", activation, ACTIVATIONS)
         self.weights = None if weights is None else as_floats("weights", weights)
         self._weights = (k**-0.5,) * k if self.weights is None else self.weights
         if len(self._weights) != k or not all(self._weights):
@@ -88,10 +84,10 @@ class SoftCommittee(VectorChannel):
         return output + constant(self.noise, z).sqrt() * normal_like(output, generator)
 
     def _output(self, z: Tensor) -> Tensor:
-        return (_ACTIVATIONS[self.activation].value(z) * constant(self._weights, z)).sum(-1)
+        return (ACTIVATIONS[self.activation].value(z) * constant(self._weights, z)).sum(-1)
 
     def _grouped(self, y: Tensor, omega: Tensor, V: Tensor, accuracy: Accuracy) -> Evidence:
-        k, activation = self.k, _ACTIVATIONS[self.activation]
+        k, activation = self.k, ACTIVATIONS[self.activation]
         weights, noise = constant(self._weights, y), constant(self.noise, y)
         factor = _factor_along(V, weights)
         t, log_weights = _lattice(k, *self._spacings(V, weights), y.device)
@@ -133,7 +129,7 @@ class SoftCommittee(VectorChannel):
 
     def _spacings(self, V: Tensor, weights: Tensor) -> tuple[int, int]:
         """Nodes per radius along the output's gradient, and across it."""
-        activation, (spacing, radius) = _ACTIVATIONS[self.activation], _LATTICES[self.k]
+        activation, (spacing, radius) = ACTIVATIONS[self.activation], _LATTICES[self.k]
         noise = as_float("noise", self.noise) if V.is_cpu or isinstance(self.noise, float) else 0.01
         power = sum(weight**2 for weight in self._weights) * activation.steepest**2
         linear = weights @ V @ weights * activation.steepest**2
@@ -160,7 +156,7 @@ class SoftCommittee(VectorChannel):
         def evaluate(omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
             deviation = V.diagonal(dim1=-2, dim2=-1).sqrt()
             z = omega[..., None] + deviation[..., None] * t
-            values = weights[:, None] * _ACTIVATIONS[self.activation].value(z)
+            values = weights[:, None] * ACTIVATIONS[self.activation].value(z)
             mean, series = (values @ projection).split([1, len(degrees)], -1)
             own = ((values - mean).square() @ projection[:, 0]).sum(-1)
             # Mehler's formula: Hermite terms of degree n correlate as the n-th power.
@@ -180,7 +176,7 @@ class SoftCommittee(VectorChannel):
 
     def _alignment(self, overlap: np.ndarray, signs: bool) -> np.ndarray:
         weights = np.array(self._weights)
-        opposite = (weights[:, None] == -weights) & (signs and _ACTIVATIONS[self.activation].is_odd)
+        opposite = (weights[:, None] == -weights) & (signs and ACTIVATIONS[self.activation].is_odd)
         return best_assignment(overlap, 1.0 * (weights[:, None] == weights) - opposite)
 
 

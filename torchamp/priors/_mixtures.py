@@ -96,25 +96,26 @@ class GaussianMixture(_Mixture):
         self, means: Sequence[float], variances: Sequence[float], probs: Sequence[float]
     ) -> None:
         super().__init__()
-        self.means = as_floats("means", means)
-        self.variances = as_floats("variances", variances)
-        if len(self.variances) != len(self.means) or any(v < 0 for v in self.variances):
+        means, variances = as_floats("means", means), as_floats("variances", variances)
+        if len(variances) != len(means) or any(v < 0 for v in variances):
             raise ValueError(
                 f"variances must hold one non-negative number for each of the "
-                f"{len(self.means)} means, got {self.variances}."
+                f"{len(means)} means, got {variances}."
             )
-        self.probs = as_probabilities("probs", probs, len(self.means))
-        rows = [r for r in zip(self.probs, self.means, self.variances, strict=True) if r[0] > 0]
-        self._table = tuple(zip(*rows, strict=True))
-        if len(set(self._table[1])) == 1 and not any(self._table[2]):
+        rows = zip(as_probabilities("probs", probs, len(means)), means, variances, strict=True)
+        self.probs, self.means, self.variances = zip(*(r for r in rows if r[0] > 0), strict=True)
+        if len(set(self.means)) == 1 and not any(self.variances):
             raise ValueError(
                 "This prior allows a single value, so there is nothing to learn. "
                 "Give positive probability to at least two values."
             )
 
     def _components(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        probs, means, variances = (constant(column, like) for column in self._table)
-        return probs, means, variances
+        return (
+            constant(self.probs, like),
+            constant(self.means, like),
+            constant(self.variances, like),
+        )
 
 
 class Discrete(GaussianMixture):
@@ -127,7 +128,11 @@ class Discrete(GaussianMixture):
     def __init__(self, values: Sequence[float], probs: Sequence[float]) -> None:
         atoms = as_floats("values", values)
         super().__init__(atoms, [0.0] * len(atoms), probs)
-        self.values = atoms
+        self.values = self.means
+
+    def _components(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probs, _, variances = super()._components(like)
+        return probs, constant(self.values, like), variances
 
 
 class Rademacher(Discrete):
