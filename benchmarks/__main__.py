@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from benchmarks import committee, replica, scaling, second_method, step
+from benchmarks import committee, learning, replica, scaling, second_method, step
 
 SUITES = {
     "step": step.run,
@@ -14,6 +14,8 @@ SUITES = {
     "replica": replica.run,
     "committee": committee.run,
     "second-method": second_method.run,
+    "learning": learning.run,
+    "sparse": learning.run_sparse,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -13,10 +13,14 @@ def seconds(function: Callable[[], object], repeats: int = 7) -> float:
     return statistics.median(_once(function) for _ in range(repeats))
 
 
-def in_reads(function: Callable[[], object], data: ta.GLMData, repeats: int = 9) -> float:
-    """The time of a call over that of `F.sum()`. They alternate, so that drift cancels."""
+def ratio(function: Callable[[], object], unit: Callable[[], object], repeats: int = 9) -> float:
+    """The time of one call over that of the other. They alternate, so that drift cancels."""
     function()
-    return statistics.median(_once(function) / _once(data.F.sum) for _ in range(repeats))
+    return statistics.median(_once(function) / _once(unit) for _ in range(repeats))
+
+
+def in_reads(function: Callable[[], object], data: ta.GLMData, repeats: int = 9) -> float:
+    return ratio(function, data.F.sum, repeats)
 
 
 def stepper(layer: ta.GAMP, data: ta.GLMData) -> Callable[[], object]:

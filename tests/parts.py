@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from torchamp import channels, priors
 
@@ -80,3 +82,14 @@ def f64(value):
 
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
+
+
+class OneDevice(TorchDispatchMode):
+    """The meta device accepts CPU operands that CUDA would reject."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [
+            t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.dim()
+        ]
+        assert len({t.device for t in tensors}) <= 1, func
+        return func(*args, **(kwargs or {}))

@@ -70,6 +70,26 @@ def test_every_preset_draws_a_curve(torchamp, preset):
     assert pd.read_csv(f"runs/{preset}/results.csv").label_mse.notna().all()
 
 
+QUICK = "--n 40 --seeds 2 --depth 2 --unrolled-steps 1 --max-steps 5 --lrs 0.1,1 --weight-decays 0"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "door --optimizer adam --epochs 2",
+        "compressed-sensing --optimizer momentum --epochs 2",
+        "phase-retrieval --student-k 3 --epochs 2",
+        "committee --student-k 4 --loss hinge --epochs 2",
+    ],
+)
+def test_compare_runs_each_kind_of_student(torchamp, arguments):
+    code, printed = torchamp("compare", arguments, QUICK, "--alphas 2 --out here")
+    assert code == 0, printed
+    table = pd.read_csv("here/results.csv").set_index("method")
+    assert table.label_mse[["amp", "unrolled", "sgd"]].notna().sum() == 6
+    assert imread("here/compare.png").std() > 0.05
+
+
 def test_results_with_other_settings_are_never_overwritten(torchamp, tmp_path):
     command = "curve perceptron --alphas 1 --seeds 1 --n"
     assert torchamp(command, "50")[0] == 0
@@ -98,6 +118,12 @@ def test_results_with_other_settings_are_never_overwritten(torchamp, tmp_path):
         ("curve perceptron --prior cauchy", "Unknown prior"),
         ("curve perceptron --prior gauss-bernoulli", "density"),
         ("curve perceptron --channel Sign(exit())", "Cannot read the channel"),
+        ("compare perceptron --loss l1", "loss must be one of"),
+        ("compare perceptron --optimizer lion", "optimizer must be one of"),
+        ("compare perceptron --lrs 0,1", "lrs must lie"),
+        ("compare perceptron --epochs 0", "epochs must be at least 1"),
+        ("compare committee --student-k 3", "cancel in pairs"),
+        ("compare phase-retrieval --loss hinge", "must be 'square'"),
         ("curve nowhere:model", "Cannot import"),
         ("curve math:model", "no attribute"),
         ("curve math:pi", "must be a model"),

@@ -9,11 +9,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import torchamp as ta
-from tests.parts import CHANNELS, PRIORS, each_channel, each_dtype, each_prior, f64, seeded
+from tests.parts import (
+    CHANNELS,
+    PRIORS,
+    OneDevice,
+    each_channel,
+    each_dtype,
+    each_prior,
+    f64,
+    seeded,
+)
 from torchamp.checks import _is_on_a_lattice
 
 MODELS = [
@@ -29,17 +36,6 @@ def unroll(layer, data, steps):
     for _ in range(steps):
         state = layer(state, data)
     return state
-
-
-class OneDevice(TorchDispatchMode):
-    """The meta device accepts CPU operands that CUDA would reject."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        tensors = [
-            t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.dim()
-        ]
-        assert len({t.device for t in tensors}) <= 1, func
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("part", PRIORS + CHANNELS, ids=repr)
@@ -125,6 +121,16 @@ def test_step_keeps_device_and_dtype_without_host_syncs(model, dtype):
     assert (state.mean.dtype, state.variance.dtype) == (dtype, dtype)
     assert state.mean.is_meta
     assert data.F.grad.shape == data.F.shape
+
+
+@each_model
+def test_an_untrained_net_is_amp_on_any_device(model):
+    _, data = model.sample(20, 2.0, 0, batch=2)
+    layer = ta.GAMP(model)
+    net = ta.Unrolled(layer, 2)
+    assert_close(net(data), ta.solve(layer, data, max_steps=2, tol=0).mean)
+    net.to("meta")(data.to("meta")).sum().backward()
+    assert net.layers[1].onsager.grad.is_meta
 
 
 @each_model

@@ -99,6 +99,10 @@ class _Problem:
     def best_decay(self, alpha: float) -> float:
         from scipy.optimize import minimize_scalar
 
+        if self.loss == "square":  # the noise, over the variance of the best linear teacher
+            signal = max(self.slope**2 * self.rho, 1e-300)
+            return float(np.clip(self.unexplained / signal, *_WEIGHT_DECAYS))
+
         def error(log_decay: float) -> float:
             return math.log(self.errors(alpha, math.exp(log_decay))["label_mse"])
 

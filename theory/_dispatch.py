@@ -19,7 +19,7 @@ def landscape_of(model: Any) -> Landscape:
     if isinstance(model, LargeCommittee):
         return large_committee_landscape()
     model = as_model(model)
-    behaviour = _behaviour(model)
+    behaviour = (repr(model), id(model.prior), id(model.channel), fingerprint(model))
     if model not in _BUILT or _BUILT[model][0] != behaviour:
         _BUILT[model] = (
             behaviour,
@@ -28,15 +28,14 @@ def landscape_of(model: Any) -> Landscape:
     return _BUILT[model][1]
 
 
-def _behaviour(model: GLM) -> object:
-    """A fingerprint that changes with any parameter, even one hidden in a user's function."""
+@torch.no_grad()
+def fingerprint(model: GLM) -> list[float]:
+    """Numbers that change with any parameter, even one hidden in a user's function."""
     x = torch.tensor([[1e-9], [1e-3], [0.37], [1.9]], dtype=torch.float64)
     channel = model.channel
     omega, V = channel._probe_fields(4)[:, None], channel._units.identity(x[:, 0])
-    return (
-        repr(model),
-        id(model.prior),
-        id(channel),
-        torch.stack(model.prior.denoise(x, x.flip(0))).tolist(),
-        channel.log_partition(channel._probe_labels(), omega, V).nan_to_num().tolist(),
+    parts = (
+        *model.prior.denoise(x, x.flip(0)),
+        channel.log_partition(channel._probe_labels(), omega, V),
     )
+    return torch.cat([part.flatten() for part in parts]).nan_to_num().tolist()

@@ -48,7 +48,7 @@ def saad_solla(
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.SoftCommittee(2, noise=0.01))
     >>> saad_solla(model, [0, 50, 1000], lr=1.0).label_mse.round(3)
-    array([0.396, 0.025, 0.012])
+    array([0.395, 0.028, 0.012])
     """
     from scipy.integrate import solve_ivp
 

@@ -22,13 +22,13 @@ class Architecture(NamedTuple):
     is_scale_free: bool = False  # whether the labels ignore each unit's norm
 
 
-def architecture(channel: channels.Channel, k: int) -> Architecture:
-    """The channel without its noise, with k hidden units."""
+def architecture(channel: channels.Channel, k: int, sharpness: float) -> Architecture:
+    """The channel without its noise, with k hidden units. A hidden sign is tanh(sharpness z)."""
     if k < channel.k:
         raise ValueError(f"k must be at least the teacher's {channel.k} hidden units, got {k}.")
     match channel:
         case channels.Sign() | channels.Logistic() | channels.Committee() | channels.Parity():
-            return _sign_units(channel, k)
+            return _sign_units(channel, k, sharpness)
         case channels.Door():
             margin = functools.partial(_beyond, as_float("width", channel.width))
             return Architecture(functools.partial(_sign_after, margin), margin, (0.0,))
@@ -49,7 +49,7 @@ def architecture(channel: channels.Channel, k: int) -> Architecture:
     return Architecture(network, network)
 
 
-def _sign_units(channel: channels.Channel, k: int) -> Architecture:
+def _sign_units(channel: channels.Channel, k: int, sharpness: float) -> Architecture:
     if (k - channel.k) % 2:
         raise ValueError(
             f"Extra sign units can only cancel in pairs, so a student of {channel} needs "
@@ -58,8 +58,15 @@ def _sign_units(channel: channels.Channel, k: int) -> Architecture:
     if k == 1:
         return Architecture(_majority, _mean, (0.0,), is_scale_free=True)
     if isinstance(channel, channels.Parity):
-        return Architecture(_parity, _soft_parity, (0.0,), is_scale_free=True)
-    return Architecture(_majority, _soft_vote, (0.0,) if k % 2 else (-0.5, 0.5), is_scale_free=True)
+        return Architecture(
+            _parity, functools.partial(_soft_parity, sharpness), (0.0,), is_scale_free=True
+        )
+    return Architecture(
+        _majority,
+        functools.partial(_soft_vote, sharpness),
+        (0.0,) if k % 2 else (-0.5, 0.5),
+        is_scale_free=True,
+    )
 
 
 def _mean(z: Tensor) -> Tensor:
@@ -86,15 +93,15 @@ def _majority(z: Tensor) -> Tensor:
     return sign_of(z).sum(-1).sign()
 
 
-def _soft_vote(z: Tensor) -> Tensor:
+def _soft_vote(sharpness: float, z: Tensor) -> Tensor:
     """Scaled so that the narrowest majority gives 1."""
-    return z.tanh().sum(-1) / (2 - z.shape[-1] % 2)
+    return (sharpness * z).tanh().sum(-1) / (2 - z.shape[-1] % 2)
 
 
 def _parity(z: Tensor) -> Tensor:
     return sign_of(z).prod(-1)
 
 
-def _soft_parity(z: Tensor) -> Tensor:
+def _soft_parity(sharpness: float, z: Tensor) -> Tensor:
     # Tensor.prod looks for zeros in its backward pass, which would stall a device.
-    return functools.reduce(torch.mul, z.tanh().unbind(-1))
+    return functools.reduce(torch.mul, (sharpness * z).tanh().unbind(-1))

@@ -140,10 +140,12 @@ def as_model(model: object) -> GLM:
 
 
 def as_device(device: torch.device | str | None) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.get_default_device() if device is None else torch.device(device)
     except RuntimeError:
-        raise ValueError(f"{device!r} is not a device; use 'cpu', 'cuda' or 'cuda:1'.") from None
+        raise ValueError(f"{device!r} is not a device; use 'auto', 'cpu' or 'cuda:0'.") from None
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"Device '{chosen}' is not available: torch {torch.__version__} sees "

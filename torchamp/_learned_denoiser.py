@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ def denoise_with(
         sigma = (noise.clamp(min=tiny).sqrt()[..., None, None] / gain).clone()
         if not r.requires_grad:
             r.requires_grad_()
-        mean = module(r, sigma) if _takes_sigma(type(module)) else sigma * module(r / sigma)
+        mean = module(r, sigma) if _takes_sigma(type(module).forward) else sigma * module(r / sigma)
         if getattr(mean, "shape", None) != r.shape:
             raise ValueError(
                 f"The denoiser must return a tensor shaped like its input, {tuple(r.shape)}; got "
@@ -60,7 +61,7 @@ def _signs(n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _takes_sigma(kind: type[nn.Module]) -> bool:
-    arguments = inspect.signature(kind.forward).parameters.values()
+def _takes_sigma(forward: Callable[..., Tensor]) -> bool:
+    arguments = inspect.signature(forward).parameters.values()
     required = [a for a in arguments if a.default is a.empty and a.kind == a.POSITIONAL_OR_KEYWORD]
     return len(required) > 2  # one is self

@@ -1,6 +1,7 @@
 """A run or a training, step by step, in TensorBoard."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -77,6 +78,7 @@ class Monitor:
     @torch.no_grad()
     def __call__(self, progress: Result | Training) -> None:
         learner: Any
+        model = self._model
         if isinstance(progress, Result):
             units = progress.model._units
             run, learner = "amp", progress
@@ -86,10 +88,10 @@ class Monitor:
         else:
             net: Any = progress.module
             run, learner = "unrolled", None if self._data is None else net.result(self._data)
-            values = {"loss": progress.loss}
+            values, model = {"loss": progress.loss}, model or net.layer.model
 
         if self._teacher is not None and learner is not None:
-            model = self._model or learner.model
+            model = model or learner.model
             values |= vars(evaluate(model, learner, self._teacher, test_samples=self._test_samples))
         status = learner.status if isinstance(learner, Result) else progress.status
         sound = np.asarray(status != Status.DIVERGED)
@@ -115,7 +117,9 @@ class Monitor:
         from torch.utils.tensorboard import SummaryWriter
 
         if run not in self._writers:
-            self._writers[run] = SummaryWriter(self._logdir / run, flush_secs=2)
+            self._writers[run] = SummaryWriter(
+                self._logdir / run, flush_secs=2, filename_suffix=event_suffix(self._prefix[:-1])
+            )
         writer, overlap = self._writers[run], values.get("overlap")
         scalars = values if overlap is None else values | overlap_means(overlap)
         if overlap is not None and np.ndim(overlap) == 2:
@@ -138,6 +142,11 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def event_suffix(name: str) -> str:
+    """Ends the name of each event file, so that an experiment's own can be found."""
+    return "." + re.sub(r"[^\w=.+-]", "_", name) if name else ""
 
 
 def overlap_means(overlap: np.ndarray) -> dict[str, float]:

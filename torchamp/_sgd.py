@@ -76,7 +76,7 @@ def train_student(
             weight.copy_(torch.where(per_member(alive, weight), after, before))
         if monitor is not None:
             recent.append(losses.detach().mean(-1))
-            if step * _REPORTS // steps > (step - 1) * _REPORTS // steps:
+            if step < steps and step * _REPORTS // steps > (step - 1) * _REPORTS // steps:
                 monitor(progress(step, torch.stack(recent).mean(0), Status.RUNNING))
                 recent.clear()
 
@@ -86,7 +86,10 @@ def train_student(
         share = f" for {failed} of {alive.numel()} students" if student.batch else ""
         message = f"Training ended with status DIVERGED{share}. Lower lr or batch_size."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    return progress(steps, last, Status.MAX_STEPS)
+    outcome = progress(steps, last, Status.MAX_STEPS)
+    if monitor is not None:
+        monitor(outcome)
+    return outcome
 
 
 def _batches(data: GLMData, size: int, epochs: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:

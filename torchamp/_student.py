@@ -20,7 +20,9 @@ from torchamp._sgd import train_student
 from torchamp._units import units_for
 
 START_SCALE = 0.3  # of the weights, relative to the teacher's
-_GAIN = 4.0
+_GAIN = 8.0
+# Real weights sharpen a hidden tanh by growing. Discrete ones cannot.
+_SHARPNESS = 3.0
 
 
 class Student(nn.Module):
@@ -34,7 +36,7 @@ class Student(nn.Module):
         k: hidden units, by default as many as the teacher has.
         batch: the shape of a batch of students. The data's own batch must be its last axes.
         gain: the logistic and hinge losses are taken as loss(gain * margin) / gain. By default it
-            is 1 for a perceptron with real weights, whose norm does that job, and otherwise 4.
+            is 1 for a perceptron with real weights, whose norm does that job, and otherwise 8.
         seed: for the starting weights, which are small and random.
 
     Attributes:
@@ -66,17 +68,20 @@ class Student(nn.Module):
         vars(self)["model"] = as_model(model)
         self.n, self.batch = as_count("n", n), as_shape("batch", batch)
         self.k = model.channel.k if k is None else as_count("k", k)
-        self._units, self._network = units_for(self.k), architecture(model.channel, self.k)
-        is_discrete = isinstance(model.prior, priors.Discrete)
-        self._levels = tuple(sorted(set(model.prior.means))) if is_discrete else ()
-        is_linear = self._network.is_scale_free and self.k == 1 and not is_discrete
+        prior = model.prior
+        self._levels = (
+            tuple(sorted(set(prior.values))) if isinstance(prior, priors.Discrete) else ()
+        )
+        self._units = units_for(self.k)
+        self._network = architecture(model.channel, self.k, _SHARPNESS if self._levels else 1.0)
+        is_linear = self._network.is_scale_free and self.k == 1 and not self._levels
         default_gain = 1.0 if is_linear else _GAIN
         self.gain = default_gain if gain is None else as_number("gain", gain, "(0, inf)")
 
         source = generator(as_count("seed", seed, 0), Stream.STUDENT)
         shape = (*self.batch, self.n, *self._units.shape)
         start = torch.randn(shape, generator=source, dtype=torch.float32, device="cpu")
-        scale = START_SCALE * (1.0 if is_discrete else model._rho().item() ** 0.5)
+        scale = START_SCALE * (1.0 if self._levels else model._rho().item() ** 0.5)
         start = start.to(torch.get_default_device(), torch.get_default_dtype())
         self.weight = nn.Parameter(scale * start)
 

@@ -1,6 +1,7 @@
 """AMP as a network of fixed depth."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -80,8 +81,11 @@ class Unrolled(nn.Module):
         return self._run(data, self.depth).state.mean
 
     def result(self, data: GLMData) -> Result:
-        """The estimate with its variance and `predict`, as from `solve` with tol=0."""
-        return self._run(data, self.depth).result()
+        """The estimate with its variance and `predict`, as from `solve` with tol=0.
+
+        Its `model` has the prior and channel that the last layer learned.
+        """
+        return self._result(data, self.depth)
 
     def learned(self) -> list[dict[str, Any]]:
         """For each layer, what it learns, by name and on its natural scale."""
@@ -127,6 +131,11 @@ class Unrolled(nn.Module):
             seed=seed,
             monitor=monitor,
         )
+
+    def _result(self, data: GLMData, depth: int) -> Result:
+        last = _knobs.tuning(self.layer.model, self.learned()[depth - 1])
+        result = self._run(data, depth).result()
+        return dataclasses.replace(result, model=GLM(last.prior, last.channel))
 
     def _run(self, data: GLMData, depth: int) -> Run:
         layer = self.layer

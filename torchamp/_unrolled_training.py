@@ -20,8 +20,9 @@ from torchamp._solver import ConvergenceWarning
 if TYPE_CHECKING:
     from torchamp._unrolled import Unrolled
 
-_CHECKS = 10  # on the validation batch, spread over the run
+_MOST_CHECKS = 20  # on the validation data, spread over the run
 _VALIDATION_BATCHES = 4
+_WORST_ERROR = 100.0  # in units of E x^2; beyond it the net has diverged
 # A backward matrix moves this much more slowly than a scale does, relative to its entries.
 _MATRIX_PACE = 0.3
 
@@ -60,9 +61,10 @@ def train_unrolled(
     )
     optimizer = _optimizer(net, as_number("lr", lr, "(0, inf)"))
     validation = [next(problems) for _ in range(_VALIDATION_BATCHES)]
+    checks = min(math.ceil(steps / 5), _MOST_CHECKS)
     least, best, failures = torch.tensor(math.inf), net.state_dict(), 0
 
-    def check(step: int) -> None:
+    def check(step: int) -> Tensor:
         nonlocal least, best
         with torch.no_grad():
             error = torch.stack([_error(net, model, one, net.depth) for one in validation]).mean()
@@ -70,22 +72,23 @@ def train_unrolled(
             least, best = error, copy.deepcopy(net.state_dict())
         if monitor is not None:
             monitor(Training(module=net, steps=step, loss=error, status=Status.RUNNING))
+        return error
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # a bad run only has a large error
-            check(0)
+            last = check(0)
             for step, (depth, moving, pace) in enumerate(schedule, 1):
                 # The logarithm keeps gradients of one size as the error falls through decades.
                 objective = (_error(net, model, next(problems), depth) + 1e-12).log()
                 failures += not _update(optimizer, objective, moving, pace)
-                if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
-                    check(step)
+                if step * checks // steps > (step - 1) * checks // steps:
+                    last = check(step)
     finally:  # also after Ctrl-C
         net.load_state_dict(best)
         net.zero_grad()
 
-    diverged = 2 * failures > steps or not least < 1e3 * model._rho(least)
+    diverged = 2 * failures > steps or not last < _WORST_ERROR * model._rho(last)
     if diverged:
         warnings.warn(
             "Training ended with status DIVERGED, and the net holds its best parameters so far. "
@@ -122,10 +125,10 @@ def _problems(
 
 
 def _error(net: "Unrolled", model: GLM, problem: _Problem, depth: int) -> Tensor:
-    run = net._run(problem.data, depth)
+    result = net._result(problem.data, depth)
     if problem.held_out is None:
-        return mse(model, run.state.mean, problem.teacher).mean()
-    return (run.result().predict(problem.held_out.F) - problem.held_out.y).square().mean()
+        return mse(model, result.mean, problem.teacher).mean()
+    return (result.predict(problem.held_out.F) - problem.held_out.y).square().mean()
 
 
 def _schedule(

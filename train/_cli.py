@@ -1,9 +1,6 @@
 """The `torchamp` command. Slow imports wait until a command runs, so that `--help` is quick."""
 
-import dataclasses
 import enum
-import math
-import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +38,22 @@ Flip = Annotated[float | None, _model_option("Probability that a label is flippe
 Width = Annotated[float | None, _model_option("Half-width of the door.")]
 Units = Annotated[int | None, _model_option("Number of hidden units.")]
 
+Size = Annotated[int | None, typer.Option(min=2, help="Input dimension.")]
+Alphas = Annotated[
+    str | None, typer.Option(help="Such as 1,1.2,1.6. By default they span the thresholds.")
+]
+Seeds = Annotated[int | None, typer.Option(min=1, help="Instances at each alpha.")]
+Device = Annotated[str, typer.Option(help="Such as cpu or cuda; auto takes a GPU if there is one.")]
+Dtype = Annotated[Precision, typer.Option(help="Precision of the runs.")]
+Damping = Annotated[float | None, typer.Option(help="For AMP. By default it adapts.")]
+MaxSteps = Annotated[int | None, typer.Option(min=1, help="For each run of AMP.")]
+Tol = Annotated[float | None, typer.Option(min=0, help="When a run of AMP has converged.")]
+Out = Annotated[Path | None, typer.Option(help="By default a folder in runs/.")]
+
+
+def _learner_option(text: str) -> typer.models.OptionInfo:
+    return typer.Option(help=text, rich_help_panel="Learners")
+
 
 @app.command()
 def thresholds(
@@ -58,12 +71,13 @@ def thresholds(
     from train._model_spec import build_model
     from train._report import format_thresholds, model_title
 
-    parameters = {"density": density, "noise": noise, "flip": flip, "width": width, "k": k}
     if model == "large-committee":
         large = theory.thresholds(theory.LargeCommittee())
         print(f"The large committee, in alpha / K\n\n{format_thresholds(large)}")
         return
-    built = build_model(model, prior, channel, parameters)
+    built = build_model(
+        model, prior, channel, density=density, noise=noise, flip=flip, width=width, k=k
+    )
     print(f"{model_title(built)}\n\n{format_thresholds(theory.thresholds(built))}")
 
 
@@ -77,68 +91,121 @@ def curve(
     flip: Flip = None,
     width: Width = None,
     k: Units = None,
-    n: Annotated[int | None, typer.Option(min=2, help="Input dimension.")] = None,
-    alphas: Annotated[
-        str | None, typer.Option(help="Such as 1,1.2,1.6. By default they span the thresholds.")
-    ] = None,
-    seeds: Annotated[int | None, typer.Option(min=1, help="Instances at each alpha.")] = None,
-    device: Annotated[str, typer.Option(help="Such as cpu or cuda.")] = "cpu",
-    dtype: Annotated[Precision, typer.Option(help="Precision of the runs.")] = Precision.float32,
-    damping: Annotated[float | None, typer.Option(help="By default it adapts.")] = None,
-    max_steps: Annotated[int | None, typer.Option(min=1, help="For each run.")] = None,
-    tol: Annotated[float | None, typer.Option(min=0, help="When a run has converged.")] = None,
-    out: Annotated[Path | None, typer.Option(help="By default a folder in runs/.")] = None,
+    n: Size = None,
+    alphas: Alphas = None,
+    seeds: Seeds = None,
+    device: Device = "auto",
+    dtype: Dtype = Precision.float32,
+    damping: Damping = None,
+    max_steps: MaxSteps = None,
+    tol: Tol = None,
+    out: Out = None,
 ) -> None:
     """Draw a learning curve: the Bayes-optimal error, state evolution and AMP runs.
 
     By default n is 2000, with 5 seeds. Models with hidden units get smaller and shorter runs.
     """
-    chosen = None if alphas is None else _parse_alphas(alphas)
+    chosen = _numbers("--alphas", alphas)
 
-    import torchamp as ta
-    from torchamp._glm import as_device
-    from train import _curve, _report
+    from train._curve import draw_curve
     from train._model_spec import build_model
-    from train._output import Output
-    from train._plots import plot_curve
+    from train._settings import checked_settings, default_alphas, default_effort
+    from train._sweep import launched_ranks
 
-    parameters = {"density": density, "noise": noise, "flip": flip, "width": width, "k": k}
-    built = build_model(model, prior, channel, parameters)
-    ta.GAMP(built, damping=damping)  # refuse bad settings before anything is written
-    device, title = str(as_device(device)), _report.model_title(built)
-    print(f"{title}\n", flush=True)
-    transitions = _curve.thresholds_if_any(built)
-    given = {"n": n, "seeds": seeds, "max_steps": max_steps, "tol": tol}
-    settings = _curve.Settings(
-        alphas=chosen or _curve.default_alphas(built),
-        device=device,
-        dtype=dtype.value,
-        damping=damping,
-        **_curve.default_effort(built) | {key: v for key, v in given.items() if v is not None},
+    built = build_model(
+        model, prior, channel, density=density, noise=noise, flip=flip, width=width, k=k
     )
-    if round(settings.alphas[0] * settings.n) == 0:
-        raise ValueError(f"alpha = {settings.alphas[0]} gives no samples; raise it or --n.")
-    name = re.sub(r"[^\w-]+", "-", model or "curve").strip("-")
-    output = Output(out, name, {"model": title, **dataclasses.asdict(settings)})
+    with launched_ranks() as ranks:
+        settings = checked_settings(
+            built,
+            default_effort(built),
+            n=n,
+            alphas=chosen or default_alphas(built, 10, 1.33),
+            seeds=seeds,
+            device=device,
+            dtype=dtype.value,
+            damping=damping,
+            max_steps=max_steps,
+            tol=tol,
+        )
+        draw_curve(built, settings, out, model or "curve", ranks)
 
-    if transitions is not None:
-        print(f"{_report.format_thresholds(transitions)}\n", flush=True)
-    table = _curve.run_curve(built, settings, output.logdir)
-    output.save_table(table)
-    print(f"\n{_report.format_curve(built, table)}\n")
-    output.save_figure(plot_curve(built, table, settings, title))
-    print(f"Wrote curve.png, curve.pdf and results.csv in {output.folder}")
-    print(f"To see the steps: tensorboard --host 127.0.0.1 --logdir {output.logdir}")
+
+@app.command()
+def compare(
+    model: Model = None,
+    prior: Prior = None,
+    channel: Channel = None,
+    density: Density = None,
+    noise: Noise = None,
+    flip: Flip = None,
+    width: Width = None,
+    k: Units = None,
+    n: Size = None,
+    alphas: Alphas = None,
+    seeds: Seeds = None,
+    device: Device = "auto",
+    dtype: Dtype = Precision.float32,
+    damping: Damping = None,
+    max_steps: MaxSteps = None,
+    tol: Tol = None,
+    out: Out = None,
+    student_k: Annotated[int | None, _learner_option("The student's hidden units.")] = None,
+    loss: Annotated[str | None, _learner_option("logistic, hinge or square.")] = None,
+    optimizer: Annotated[str, _learner_option("sgd, momentum or adam.")] = "sgd",
+    epochs: Annotated[int, _learner_option("1 is online learning, at a constant rate.")] = 200,
+    batch_size: Annotated[int, _learner_option("Samples in each update.")] = 100,
+    lrs: Annotated[str | None, _learner_option("Learning rates to try, as in 0.1,1,10.")] = None,
+    weight_decays: Annotated[str | None, _learner_option("Those to try, as in 0,0.1,1.")] = None,
+    depth: Annotated[int, _learner_option("Layers of unrolled AMP.")] = 20,
+    unrolled_steps: Annotated[int, _learner_option("Updates in its training.")] = 20,
+) -> None:
+    """Compare tuned SGD, unrolled AMP and AMP on the same data, against the Bayes-optimal error.
+
+    By default n is 500, with 5 seeds. Models with over two hidden units get smaller runs.
+    """
+    import train
+    from train._model_spec import build_model
+    from train._sweep import launched_ranks
+
+    built = build_model(
+        model, prior, channel, density=density, noise=noise, flip=flip, width=width, k=k
+    )
+    with launched_ranks():
+        train.compare(
+            built,
+            n=n,
+            alphas=_numbers("--alphas", alphas),
+            seeds=seeds,
+            student_k=student_k,
+            loss=loss,
+            optimizer=optimizer,
+            epochs=epochs,
+            batch_size=batch_size,
+            lrs=_numbers("--lrs", lrs),
+            weight_decays=_numbers("--weight-decays", weight_decays),
+            depth=depth,
+            unrolled_steps=unrolled_steps,
+            damping=damping,
+            max_steps=max_steps,
+            tol=tol,
+            device=device,
+            dtype=dtype.value,
+            out=out,
+            name=f"compare-{model or ''}",
+        )
 
 
-def _parse_alphas(text: str) -> tuple[float, ...]:
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
     try:
-        alphas = {float(part) for part in text.split(",") if part.strip()}
+        values = [float(part) for part in text.split(",") if part.strip()]
     except ValueError:
-        alphas = set()
-    if not alphas or not all(0 < alpha < math.inf for alpha in alphas):
-        raise ValueError(f"--alphas takes positive numbers, such as 1,1.2,1.6; got '{text}'.")
-    return tuple(sorted(alphas))
+        values = []
+    if not values or not all(0 <= value < float("inf") for value in values):
+        raise ValueError(f"{option} takes positive numbers, such as 1,1.2,1.6; got '{text}'.")
+    return values
 
 
 def main() -> None:

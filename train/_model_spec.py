@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,7 @@ _NOT_BY_NAME = ("Prior", "Channel", "Custom")
 
 
 def build_model(
-    name: str | None, prior: str | None, channel: str | None, parameters: Mapping[str, Any]
+    name: str | None, prior: str | None, channel: str | None, **parameters: Any
 ) -> ta.GLM:
     """A preset or `module:attribute`; or a prior and a channel, which may also amend a preset."""
     given = {key: value for key, value in parameters.items() if value is not None}

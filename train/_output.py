@@ -1,9 +1,10 @@
-"""The folder that a command writes: its settings, table, figure and TensorBoard events."""
+"""The folder that a sweep writes: its settings, runs, table, figure and TensorBoard events."""
 
 import itertools
 import json
-import os
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,63 +12,135 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
-from torchamp._monitor import write_scalar
-from train._curve import ERRORS
+import torchamp as ta
+from theory._dispatch import fingerprint
+from torchamp._files import write_atomically
+from torchamp._monitor import ERRORS, event_suffix, write_scalar
+from train._report import model_title
+from train._sweep import Ranks
+from train._table import Row
 
 FORMAT_VERSION = 1
 # TensorBoard's steps are integers.
 _STEPS_PER_ALPHA = 1000
+_CURVES = f"learning curve against {_STEPS_PER_ALPHA} alpha"
+_OURS = ("results.csv", "curve.png", "compare.png", "finished", "tensorboard")
+
+
+def events_name(alpha: float) -> str:
+    return f"alpha={alpha:.12g}"
 
 
 class Output:
     """Claims a folder. Results made with other settings are never overwritten or mixed in."""
 
-    def __init__(self, requested: Path | None, name: str, settings: dict[str, Any]) -> None:
-        self._settings = json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n"
+    def __init__(
+        self,
+        requested: Path | None,
+        name: str,
+        model: ta.GLM,
+        settings: dict[str, Any],
+        ranks: Ranks,
+    ) -> None:
+        # This tells apart models that print alike, such as two versions of a user's function.
+        behaviour = f"{sum(map(math.asinh, fingerprint(model))):.8g}"
+        header = {"format_version": FORMAT_VERSION, "model": model_title(model)}
+        self._settings = json.loads(json.dumps(header | settings | {"fingerprint": behaviour}))
+        chosen = self._claim(requested, name) if ranks.is_first else None
+        self.folder: Path = ranks.gather(chosen)[0]
+        self.logdir = self.folder / "tensorboard"
+        (self.folder / "finished").mkdir(parents=True, exist_ok=True)
+
+    def _claim(self, requested: Path | None, name: str) -> Path:
         if requested is None:
+            name = re.sub(r"[^\w-]+", "-", name).strip("-")
             names = itertools.chain([name], (f"{name}-{i}" for i in itertools.count(2)))
-            requested = next(filter(self._is_free, (Path("runs", name) for name in names)))
-        elif not self._is_free(requested):
+            requested = next(p for p in (Path("runs", n) for n in names) if not self._conflict(p))
+        elif conflict := self._conflict(requested):
             raise ValueError(
-                f"{requested} holds results made with other settings. Choose another --out, or "
-                "move them away."
+                f"{requested} holds results made with other settings ({conflict}). Choose another "
+                "--out, or move them away."
             )
-        self.folder, self.logdir = requested, requested / "tensorboard"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._replace("settings.json", lambda path: path.write_text(self._settings, "utf-8"))
-        for stale in self.logdir.glob("*/events.out.tfevents.*"):
+        requested.mkdir(parents=True, exist_ok=True)
+        if not (requested / "settings.json").exists():
+            _write_json(requested / "settings.json", self._settings)
+        return requested
+
+    def _conflict(self, folder: Path) -> str:
+        """What stands in the way of using this folder, if anything does."""
+        if not (folder / "settings.json").exists():
+            return next((f"{n} but no settings.json" for n in _OURS if (folder / n).exists()), "")
+        previous = _read_json(folder / "settings.json")
+        if previous is None:
+            return "its settings.json cannot be read"
+        return self._difference(previous)
+
+    def _difference(self, previous: dict[str, Any]) -> str:
+        for key in self._settings | previous:
+            if previous.get(key) != self._settings.get(key):
+                if key == "fingerprint":
+                    return "the model has changed"
+                return f"{key} is {previous.get(key)} there, and {self._settings.get(key)} here"
+        return ""
+
+    def load_runs(self, keys: Iterable[str]) -> dict[str, list[Row]]:
+        """Those that have finished. A damaged file counts as a run still to do."""
+        found = {}
+        for key in keys:
+            record = _read_json(self._run_path(key))
+            if record is not None and {"settings", "rows"} <= record.keys():
+                if difference := self._difference(record["settings"]):
+                    raise ValueError(
+                        f"{self._run_path(key)} was made with other settings ({difference}). Move "
+                        "it away."
+                    )
+                found[key] = record["rows"]
+        return found
+
+    def save_run(self, key: str, rows: list[Row]) -> None:
+        record = {"format_version": FORMAT_VERSION, "settings": self._settings, "rows": rows}
+        _write_json(self._run_path(key), record)
+
+    def _run_path(self, key: str) -> Path:
+        return self.folder / "finished" / f"{key}.json"
+
+    def forget_events(self, name: str) -> None:
+        """Those that an earlier try left under this name, which would be drawn twice."""
+        for stale in self.logdir.rglob(f"events.out.tfevents.*{event_suffix(name)}"):
             stale.unlink()
 
-    def _is_free(self, folder: Path) -> bool:
-        try:
-            previous = (folder / "settings.json").read_text("utf-8", "replace")
-        except FileNotFoundError:
-            return not any(
-                (folder / n).exists() for n in ("results.csv", "curve.png", "tensorboard")
-            )
-        ours_but_unfinished = (
-            '"format_version"' in previous and not (folder / "results.csv").exists()
-        )
-        return previous == self._settings or ours_but_unfinished
+    def writer(self, run: str, name: str) -> SummaryWriter:
+        return SummaryWriter(self.logdir / run, filename_suffix=event_suffix(name))
 
-    def save_table(self, table: pd.DataFrame) -> None:
-        self._replace("results.csv", lambda path: table.to_csv(path, index=False))
+    def save_results(self, table: pd.DataFrame) -> None:
+        self.save_table("results", table)
+        self.forget_events(_CURVES)
         for method, rows in table.groupby("method"):
             means = rows.groupby("alpha")[list(ERRORS)].mean().stack().dropna()
-            with SummaryWriter(self.logdir / str(method)) as writer:
+            with self.writer(str(method), _CURVES) as writer:
                 for (alpha, error), value in means.items():
-                    tag = f"learning curve against {_STEPS_PER_ALPHA} alpha/{error}"
-                    write_scalar(writer, tag, value, round(_STEPS_PER_ALPHA * alpha))
+                    step = round(_STEPS_PER_ALPHA * alpha)
+                    write_scalar(writer, f"{_CURVES}/{error}", value, step)
 
-    def save_figure(self, figure: Figure) -> None:
-        self._replace("curve.png", lambda path: figure.savefig(path, format="png", dpi=200))
-        self._replace("curve.pdf", lambda path: figure.savefig(path, format="pdf"))
+    def save_table(self, name: str, table: pd.DataFrame) -> None:
+        write_atomically(self.folder / f"{name}.csv", lambda file: table.to_csv(file, index=False))
 
-    def _replace(self, name: str, write: Callable[[Path], object]) -> None:
-        """Whole or not at all."""
-        partial = self.folder / f".{name}.partial"
-        try:
-            write(partial)
-            os.replace(partial, self.folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
+    def save_figure(self, name: str, figure: Figure) -> None:
+        write_atomically(
+            self.folder / f"{name}.png", lambda file: figure.savefig(file, format="png", dpi=200)
+        )
+        write_atomically(
+            self.folder / f"{name}.pdf", lambda file: figure.savefig(file, format="pdf")
+        )
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    write_atomically(path, lambda file: file.write(json.dumps(value, indent=1).encode() + b"\n"))
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,6 +1,8 @@
 """The figure of a learning curve."""
 
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,9 @@ from matplotlib.figure import Figure
 
 import theory
 import torchamp as ta
-from train._curve import THEORIES, Settings, shown_errors, summarise, thresholds_if_any
+from train._report import model_title
+from train._settings import Settings, thresholds_if_any
+from train._table import MEASURED, THEORIES, methods_in, shown_errors, summarise
 
 _AXIS_LABELS = {
     "mse": "mean squared error per weight",
@@ -18,11 +22,18 @@ _AXIS_LABELS = {
     "misclassification": "misclassification of new inputs",
 }
 # Okabe and Ito's colours, which survive colour blindness and greyscale.
-_LINES = {
+_LINES: dict[str, dict[str, Any]] = {
     "bayes": {"label": "Bayes-optimal", "color": "black", "linewidth": 2.2},
     "state_evolution": {"label": "state evolution", "color": "#0072B2", "linewidth": 1.3},
+    "sgd_theory": {"label": "theory of the student", "color": "#009E73", "linestyle": "--"},
 }
-_AMP, _HARD = "#D55E00", "#F0E442"
+# The smaller marks lie on top, so that equal errors do not hide one another.
+_MARKS: dict[str, dict[str, Any]] = {
+    "amp": {"color": "#D55E00", "fmt": "o", "markersize": 4.2, "zorder": 5},
+    "unrolled": {"color": "#CC79A7", "fmt": "D", "markersize": 5.5, "zorder": 4},
+    "sgd": {"color": "#009E73", "fmt": "s", "markersize": 6, "zorder": 3},
+}
+_HARD = "#F0E442"
 _STYLE = {
     "font.family": "STIXGeneral",
     "mathtext.fontset": "stix",
@@ -32,7 +43,15 @@ _STYLE = {
 }
 
 
-def plot_curve(model: ta.GLM, table: pd.DataFrame, settings: Settings, title: str) -> Figure:
+def plot_curves(
+    model: ta.GLM,
+    table: pd.DataFrame,
+    settings: Settings,
+    student_line: Callable[[np.ndarray], Any] = lambda _: None,
+    *,
+    depth: int = 0,
+    loss: str = "",
+) -> Figure:
     found = thresholds_if_any(model)
     thresholds = found or theory.Thresholds(
         it=None, algorithmic=None, spinodal=None, instability=None
@@ -45,6 +64,8 @@ def plot_curve(model: ta.GLM, table: pd.DataFrame, settings: Settings, title: st
     if found is None:  # each point then costs a whole run of state evolution
         grid = np.array(settings.alphas)
     lines = {method: predict(model, grid) for method, predict in THEORIES.items()}
+    student = student_line(right * np.linspace(0.05, 1, 16) ** 1.5)
+    names = {"amp": "AMP", "unrolled": f"unrolled AMP, {depth} layers", "sgd": f"SGD, {loss} loss"}
 
     with rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(8.6, 3.6), layout="constrained")
@@ -52,7 +73,12 @@ def plot_curve(model: ta.GLM, table: pd.DataFrame, settings: Settings, title: st
             _shade_hard_phase(axes, thresholds, right)
             for method, prediction in lines.items():
                 axes.plot(grid, getattr(prediction, error), **_LINES[method])
-            _draw_runs(axes, summarise(table, error), settings)
+            if student is not None:
+                axes.plot(student.alpha, getattr(student, error), **_LINES["sgd_theory"])
+            elif methods_in(table, ["sgd_theory"], error):
+                axes.plot(summarise(table, "sgd_theory", error).value, **_LINES["sgd_theory"])
+            for method in methods_in(table, MEASURED, error):
+                _draw_runs(axes, summarise(table, method, error), method, names[method])
             best = getattr(lines["bayes"], error)
             if 1e-20 < best.min() < 3e-3 * best.max():
                 axes.set_yscale("log")
@@ -65,7 +91,8 @@ def plot_curve(model: ta.GLM, table: pd.DataFrame, settings: Settings, title: st
             ncols=3 if len(labels) > 4 else 4,
             frameon=False,
         )
-        figure.suptitle(title)
+        seeds = f"{settings.seeds} seed{'s' * (settings.seeds > 1)}"
+        figure.suptitle(f"{model_title(model)}; $N$ = {settings.n}, {seeds}")
     return figure
 
 
@@ -77,24 +104,21 @@ def _shade_hard_phase(axes: Axes, thresholds: theory.Thresholds, right: float) -
     axes.axvspan(start, stop or right, color=_HARD, alpha=0.35, lw=0, label=f"hard phase, {extent}")
 
 
-def _draw_runs(axes: Axes, summary: pd.DataFrame, settings: Settings) -> None:
-    settled = summary.converged == summary.runs
-    seeds = f"{settings.seeds} seed{'s' * (settings.seeds > 1)}"
+def _draw_runs(axes: Axes, summary: pd.DataFrame, method: str, name: str) -> None:
+    settled, mark = summary.good == summary.runs, _MARKS[method]
+    trouble = "unconverged" if method == "amp" else "diverged"
     for rows, face, label in (
-        (summary[settled], _AMP, f"AMP, $N$ = {settings.n}, {seeds}"),
-        (summary[~settled], "white", "AMP, some runs unconverged"),
+        (summary[settled], mark["color"], name),
+        (summary[~settled], "white", f"{name}, some runs {trouble}"),
     ):
         if len(rows):
             axes.errorbar(
                 rows.index,
-                rows.amp,
-                rows.amp_error.fillna(0),
-                fmt="o",
-                color=_AMP,
+                rows.value,
+                rows.error.fillna(0),
                 markerfacecolor=face,
-                markersize=4.5,
                 capsize=2,
                 elinewidth=1,
                 label=label,
-                zorder=3,
+                **mark,
             )

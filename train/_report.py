@@ -1,11 +1,24 @@
 """What the commands print."""
 
+from typing import TYPE_CHECKING
+
 import pandas as pd
 
 import theory
 import torchamp as ta
-from train._curve import shown_errors, summarise
+from train._table import MEASURED, PREDICTED, methods_in, shown_errors, summarise
 
+if TYPE_CHECKING:
+    from train._output import Output
+
+_HEADINGS = {
+    "bayes": "Bayes",
+    "state_evolution": "state evolution",
+    "sgd_theory": "SGD theory",
+    "amp": "AMP",
+    "unrolled": "unrolled",
+    "sgd": "SGD",
+}
 _MEANINGS = {
     "it": "the best possible estimate jumps to the good branch",
     "algorithmic": "AMP from an uninformed start jumps to it",
@@ -33,27 +46,55 @@ def format_thresholds(thresholds: theory.Thresholds) -> str:
     return "\n".join([*lines, f"\nThe phase is hard from alpha = {start:.6f} {end}."])
 
 
-def format_curve(model: ta.GLM, table: pd.DataFrame) -> str:
+def format_table(model: ta.GLM, table: pd.DataFrame) -> str:
     blocks = []
     for error in shown_errors(model):
-        summary = summarise(table, error)
-        columns = {
-            "alpha": [f"{alpha:g}" for alpha in summary.index],
-            "Bayes": summary.bayes.map(_number),
-            "state evolution": summary.state_evolution.map(_number),
-            "AMP": summary.amp.map(_number),
-            "+/-": summary.amp_error.map(_number),
-            "converged": summary.converged.astype(str) + "/" + summary.runs.astype(str),
-        }
-        blocks.append(f"{error}\n{pd.DataFrame(columns).to_string(index=False, col_space=9)}")
-    failures = table.status.dropna().loc[lambda status: status != "CONVERGED"].value_counts()
+        columns = {}
+        for method in methods_in(table, [*PREDICTED, *MEASURED], error):
+            summary = summarise(table, method, error)
+            spread = " +/- " + summary.error.map("{:.4f}".format).where(
+                ~summary.value.between(0, 1e-3, "neither"), summary.error.map("{:.0e}".format)
+            )
+            shown = summary.error.notna() & (method in MEASURED)
+            columns[_HEADINGS[method]] = summary.value.map(_number) + spread.where(shown, "")
+        amp = summarise(table, "amp", error)
+        columns["AMP converged"] = amp.good.astype(str) + "/" + amp.runs.astype(str)
+        frame = pd.DataFrame(columns).fillna("-").rename(index="{:g}".format).reset_index()
+        blocks.append(f"{error}\n{frame.to_string(index=False, col_space=8)}")
+
+    unsettled = (table.method == "amp") & (table.status != "CONVERGED")
+    failures = table[unsettled | (table.status == "DIVERGED")].groupby(["method", "status"]).size()
     if len(failures):
-        counts = ", ".join(f"{count} {status}" for status, count in failures.items())
+        counts = ", ".join(f"{n} {_HEADINGS[m]} {status}" for (m, status), n in failures.items())
         blocks.append(
             f"Runs that did not converge: {counts}. Diverged runs are left out of the means.\n"
-            "Near a threshold this is a finite-size effect; raise --n or --max-steps."
+            "For AMP near a threshold this is a finite-size effect; raise --n or --max-steps."
         )
     return "\n\n".join(blocks)
+
+
+def format_tuning(tuning: pd.DataFrame) -> str:
+    chosen = tuning[tuning.chosen].set_index("alpha")[["lr", "weight_decay"]]
+    # No weight decay is a real edge, not one of the grid's making.
+    edges = chosen.eq(tuning[chosen.columns].max()) | chosen.eq(tuning[chosen.columns].min())
+    edges &= (chosen > 0) & (tuning[chosen.columns].nunique() > 1)
+    shown = chosen.map("{:g}".format) + edges.map(lambda edge: "*" if edge else " ")
+    shown["diverged"] = tuning.groupby("alpha").diverged.sum()
+    frame = shown.rename(index="{:g}".format).reset_index().to_string(index=False, col_space=8)
+    tried = len(tuning) // len(chosen)
+    note = "\n* The edge of the grid; --lrs and --weight-decays widen it."
+    return (
+        f"SGD's best of {tried} settings on validation data, and how many students diverged\n"
+        f"{frame}{note if edges.any(axis=None) else ''}"
+    )
+
+
+def format_watch(output: "Output") -> str:
+    return f"To see the steps: tensorboard --host 127.0.0.1 --logdir {output.logdir}"
+
+
+def format_files(names: str, output: "Output") -> str:
+    return f"Wrote {names} in {output.folder}\n{format_watch(output)}"
 
 
 def _number(value: float) -> str:
