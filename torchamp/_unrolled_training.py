@@ -70,7 +70,7 @@ def train_unrolled(
             error = torch.stack([_error(net, model, one, net.depth) for one in validation]).mean()
         if error < least:
             least, best = error, copy.deepcopy(net.state_dict())
-        if monitor is not None:
+        if monitor is not None and step < steps:
             monitor(Training(module=net, steps=step, loss=error, status=Status.RUNNING))
         return error
 
@@ -97,7 +97,10 @@ def train_unrolled(
             stacklevel=3,
         )
     status = Status.DIVERGED if diverged else Status.MAX_STEPS
-    return Training(module=net, steps=steps, loss=least, status=status)
+    outcome = Training(module=net, steps=steps, loss=least, status=status)
+    if monitor is not None:
+        monitor(outcome)
+    return outcome
 
 
 def _problems(

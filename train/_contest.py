@@ -152,7 +152,9 @@ class Contest:
             return np.where(progress.status == ta.Status.DIVERGED, np.inf, errors)
 
         def show_leader(progress: ta.Training) -> None:
-            best = _best(validate(progress, _MONITORED_SAMPLES))
+            is_running = np.any(progress.status == ta.Status.RUNNING)
+            samples = _MONITORED_SAMPLES if is_running else _VALIDATION_SAMPLES
+            best = _best(validate(progress, samples))
             own = {"loss": progress.loss[best], "status": progress.status[best]}
             monitor(dataclasses.replace(progress, module=students._member(best), **own))
 
