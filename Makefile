@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint notebooks benchmark install
+.PHONY: demo test lint notebooks benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/torchamp curve binary-perceptron --n 4000
@@ -22,6 +22,10 @@ notebooks: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
+
+gpu: $(READY)
+	$(BIN)/python -m benchmarks gpu
+	$(BIN)/pytest -q tests/test_cuda.py
 
 install: $(READY)
 

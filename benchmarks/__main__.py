@@ -1,4 +1,4 @@
-"""Run every benchmark, or those named on the command line."""
+"""Run every benchmark for the CPU, or those named on the command line."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from benchmarks import committee, learning, replica, scaling, second_method, step
+from benchmarks import committee, compact, gpu, learning, replica, scaling, second_method, step
 
 SUITES = {
     "step": step.run,
@@ -16,11 +16,14 @@ SUITES = {
     "second-method": second_method.run,
     "learning": learning.run,
     "sparse": learning.run_sparse,
+    "compact": compact.run,
+    "large": compact.run_large,
+    "gpu": gpu.run,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}")
-names = parser.parse_args().suites or SUITES
+names = parser.parse_args().suites or [name for name in SUITES if name != "gpu"]
 if unknown := set(names) - set(SUITES):
     parser.error(f"no such benchmark: {', '.join(unknown)}")
 print(

@@ -4,18 +4,20 @@ import statistics
 import time
 from collections.abc import Callable
 
+import torch
+
 import torchamp as ta
 
 
 def seconds(function: Callable[[], object], repeats: int = 7) -> float:
     """The median time of a call, after one that warms the caches."""
-    function()
+    _once(function)
     return statistics.median(_once(function) for _ in range(repeats))
 
 
 def ratio(function: Callable[[], object], unit: Callable[[], object], repeats: int = 9) -> float:
     """The time of one call over that of the other. They alternate, so that drift cancels."""
-    function()
+    _once(function)
     return statistics.median(_once(function) / _once(unit) for _ in range(repeats))
 
 
@@ -45,4 +47,6 @@ def report(
 def _once(function: Callable[[], object]) -> float:
     start = time.perf_counter()
     function()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start

@@ -10,7 +10,7 @@ import theory
 import torchamp as ta
 from benchmarks._timing import in_reads, report, seconds, stepper
 from benchmarks.scaling import peak_bytes
-from torchamp._operators import Dense
+from torchamp._products import Products
 
 UNITS = (2, 3, 5, 7, 9, 11, 15)
 
@@ -33,7 +33,7 @@ def run() -> None:
     tuned, plain = ta.GAMP(committee(2)), ta.GAMP(committee(2), backend="torch")
     report("a whole step, K = 2", in_reads(stepper(tuned, data), data, 21), "reads", at_most=3.5)
     report("  with plain torch", in_reads(stepper(plain, data), data, 5), "reads")
-    F, a = Dense(data.F, committee(8)._units), torch.randn(10_000, 8)
+    F, a = Products(data.F, committee(8)._units), torch.randn(10_000, 8)
     products = in_reads(lambda: F.multiply_transposed(F.multiply(a)), data, 21)
     report("the two products, K = 8", products, "reads", at_most=5)
 

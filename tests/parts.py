@@ -1,11 +1,10 @@
-"""Every prior and channel. A new one added here joins all the contract tests."""
+"""Every prior, channel and operator. A new one added here joins all the contract tests."""
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from torchamp import channels, priors
+import torchamp as ta
+from torchamp import channels, operators, priors
 
 
 def probit(y, z):
@@ -69,11 +68,30 @@ VECTOR_CHANNELS = [
     channels.Custom(either_unit, kinks=[0], k=2),
 ]
 CHANNELS = SCALAR_CHANNELS + VECTOR_CHANNELS
+MODELS = [
+    *(ta.GLM(prior, ta.channels.Sign(noise=0.1)) for prior in PRIORS),
+    *(ta.GLM(ta.priors.Gaussian(), channel) for channel in CHANNELS),
+    *(ta.GLM(prior, ta.channels.Committee(2)) for prior in PRIORS[1:-1]),
+]
+each_model = pytest.mark.parametrize("model", MODELS, ids=lambda m: f"{m.prior}-{m.channel}")
+# Each makes an operator like a given tensor. Sharded needs ranks, and so is in test_ranks.py.
+OPERATORS = {
+    "8 bits": lambda F: operators.Compact(F, 8),
+    "16 bits": lambda F: operators.Compact(F, 16),
+}
 
+each_operator = pytest.mark.parametrize("build", OPERATORS.values(), ids=OPERATORS)
 each_prior = pytest.mark.parametrize("prior", PRIORS, ids=repr)
 each_channel = pytest.mark.parametrize("channel", CHANNELS, ids=repr)
 each_scalar_channel = pytest.mark.parametrize("channel", SCALAR_CHANNELS, ids=repr)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+
+
+def between_devices(channel):
+    """How far float64 runs may differ. Only a CPU fits the soft committee's lattice to the data."""
+    if not isinstance(channel, channels.SoftCommittee):
+        return {"rtol": 0, "atol": 1e-6}
+    return {"rtol": 0, "atol": 1e-5 if (channel.k, channel.activation) == (2, "erf") else 1e-3}
 
 
 def f64(value):
@@ -82,14 +100,3 @@ def f64(value):
 
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
-
-
-class OneDevice(TorchDispatchMode):
-    """The meta device accepts CPU operands that CUDA would reject."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        tensors = [
-            t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.dim()
-        ]
-        assert len({t.device for t in tensors}) <= 1, func
-        return func(*args, **(kwargs or {}))

@@ -10,6 +10,7 @@ import train
 from tests.events import read_scalars
 
 PERCEPTRON = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
+pytestmark = pytest.mark.xdist_group("compare")  # so that the fixture is built once
 QUICK = {"depth": 8, "unrolled_steps": 2}
 
 

@@ -11,24 +11,18 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import torchamp as ta
+from tests.guards import OneDevice, StaysOnDevice
 from tests.parts import (
     CHANNELS,
     PRIORS,
-    OneDevice,
     each_channel,
     each_dtype,
+    each_model,
     each_prior,
     f64,
     seeded,
 )
 from torchamp.checks import _is_on_a_lattice
-
-MODELS = [
-    *(ta.GLM(prior, ta.channels.Sign(noise=0.1)) for prior in PRIORS),
-    *(ta.GLM(ta.priors.Gaussian(), channel) for channel in CHANNELS),
-    *(ta.GLM(prior, ta.channels.Committee(2)) for prior in PRIORS[1:-1]),
-]
-each_model = pytest.mark.parametrize("model", MODELS, ids=lambda m: f"{m.prior}-{m.channel}")
 
 
 def unroll(layer, data, steps):
@@ -114,8 +108,8 @@ def test_step_keeps_device_and_dtype_without_host_syncs(model, dtype):
     data = data.to("meta")
     data.F.requires_grad_()
     layer = ta.GAMP(model)
-    state = layer.init(data)
-    with OneDevice():
+    state = layer(layer.init(data), data)  # the first step places the constants
+    with StaysOnDevice():
         state = layer(state, data)
         state.mean.sum().backward()
     assert (state.mean.dtype, state.variance.dtype) == (dtype, dtype)
@@ -129,7 +123,9 @@ def test_an_untrained_net_is_amp_on_any_device(model):
     layer = ta.GAMP(model)
     net = ta.Unrolled(layer, 2)
     assert_close(net(data), ta.solve(layer, data, max_steps=2, tol=0).mean)
-    net.to("meta")(data.to("meta")).sum().backward()
+    net, data = net.to("meta"), data.to("meta")
+    with OneDevice():
+        net(data).sum().backward()
     assert net.layers[1].onsager.grad.is_meta
 
 
@@ -179,14 +175,3 @@ def test_layer_is_an_ordinary_module():
     assert list(layer.state_dict()) == ["model.channel.noise"]
     clone = pickle.loads(pickle.dumps(layer)).half()
     assert clone.model.prior.density == 0.1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@each_model
-def test_cuda_agrees_with_cpu(model):
-    _, data = model.sample(300, 3.0, 0, dtype=torch.float64, device="cuda")
-    on_gpu, on_cpu = (
-        ta.solve(ta.GAMP(model), d, max_steps=5, tol=0) for d in (data, data.to("cpu"))
-    )
-    assert on_gpu.mean.is_cuda
-    assert_close(on_gpu.mean.cpu(), on_cpu.mean, rtol=1e-6, atol=1e-6)

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import torchamp as ta
 from tests.parts import each_channel, each_dtype, each_scalar_channel, seeded
-from torchamp._operators import Dense, _kernels
+from torchamp._products import Products
 from torchamp._units import Units
+from torchamp.operators import _kernels
 
 
 @each_dtype
@@ -22,7 +23,7 @@ def test_products(dtype, m, n, batch, shared):
     a = torch.randn(batch, n, generator=seeded(1), dtype=dtype)
     g = torch.randn(batch, m, generator=seeded(2), dtype=dtype)
     for backend in ("torch", "numba"):
-        operator = Dense(F, Units(), backend)
+        operator = Products(F, Units(), backend)
         assert_close(operator.multiply(a), (F * a[:, None]).sum(-1))
         assert_close(operator.multiply_transposed(g), (F * g[..., None]).sum(-2))
 
@@ -35,7 +36,9 @@ def test_sweep_matches_float64_even_for_outlying_rows(channel, V):
     F[5] *= 300
     a = teacher + V.sqrt() * torch.randn(67, generator=seeded())
     offset = 0.1 * V.sqrt() * torch.randn(len(F), generator=seeded(1))
-    g, dg, field = Dense(F, Units(), "numba").sweep(a, offset, channel, data.y, V, torch.ones(()))
+    g, dg, field = Products(F, Units(), "numba")._one_pass(
+        a, offset, channel, data.y, V, torch.ones(())
+    )
     expected = channel.score(data.y.double(), F.double() @ a.double() - offset, V.double())
     # Rounding omega in float32 moves the score by this much, whatever the method.
     rounding = 1e-5 / V.item() ** 0.5
@@ -83,7 +86,7 @@ data = model.sample(100, 2.0, 0)[1]
 ta.solve(ta.GAMP(model), data)
 assert not {"numba", "scipy", "tensorboard", "matplotlib", "pandas"} & set(sys.modules)
 ta.solve(ta.GAMP(model, backend="numba"), data)
-print(len(ta._operators._kernels._sweep.stats.cache_misses))
+print(len(ta.operators._kernels._sweep.stats.cache_misses))
 """
     for _ in range(2):
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import theory
 import torchamp as ta
-from tests.parts import OneDevice, seeded
+from tests.guards import OneDevice
+from tests.parts import seeded
 from torchamp import channels, priors
 
 PERCEPTRON = ta.GLM(priors.Gaussian(), channels.Sign())
@@ -85,6 +86,18 @@ def test_student_keeps_device_and_dtype_and_has_gradients(model):
     with OneDevice():
         (student.loss(data).sum() + student(data.F).sum()).backward()
     assert (student.weight.grad.is_meta, student.weight.grad.dtype) == (True, torch.float64)
+
+    # Training reads nothing back until it reports how it went.
+    updates = []
+
+    def counted(parameters, lr):
+        optimizer = torch.optim.Adam(parameters, lr)
+        optimizer.register_step_post_hook(lambda *_: updates.append(1))
+        return optimizer
+
+    with OneDevice(), pytest.raises(RuntimeError, match="meta"):
+        student.fit(data, epochs=2, batch_size=data.y.shape[-1] - 1, optimizer=counted)
+    assert len(updates) == 4
 
 
 @pytest.mark.parametrize(

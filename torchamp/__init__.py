@@ -8,7 +8,7 @@
 ('CONVERGED', True)
 """
 
-from torchamp import channels, checks, metrics, priors
+from torchamp import channels, checks, metrics, operators, priors
 from torchamp._data import GLMData
 from torchamp._gamp import GAMP
 from torchamp._glm import GLM
@@ -33,6 +33,7 @@ __all__ = [
     "checks",
     "iterate",
     "metrics",
+    "operators",
     "priors",
     "solve",
 ]

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from torchamp._glm import GLM, as_model
+from torchamp._precision import full_precision
 
 
 def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
@@ -23,7 +24,8 @@ def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
             )
         signs, flat = model.prior._is_even(), overlaps.reshape(-1, *overlaps.shape[-2:])
         moves = [model.channel._alignment(one, signs) for one in flat.double().cpu().numpy()]
-        return estimate @ torch.from_numpy(np.stack(moves)).view(overlaps.shape).to(estimate)
+        with full_precision(estimate):
+            return estimate @ torch.from_numpy(np.stack(moves)).view(overlaps.shape).to(estimate)
     if not model._hides_sign():
         return estimate
     return torch.where((estimate * teacher).sum(-1, keepdim=True) < 0, -estimate, estimate)

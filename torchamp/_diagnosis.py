@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from torchamp._data import GLMData, require_finite
 from torchamp._glm import GLM
-from torchamp._operators import Dense
+from torchamp._products import Products
 from torchamp._random import Stream, generator
+from torchamp._tensors import require_finite
 from torchamp._units import Units, per_member
+from torchamp.operators._dense import Dense
 
 # Under the model, E g^2 = -E dg. A ratio beyond this means that the labels contradict the estimate.
 MISFIT = 10.0
@@ -21,30 +22,31 @@ _FIT_RESOLUTION = 1e-9
 _UNEVEN = 0.3
 
 
-def matrix_scale(F: Dense) -> Tensor:
+def matrix_scale(F: Products) -> Tensor:
     """N times the variance of the entries, taken as exactly 1 if it is within chance of that."""
-    scale = F.entry_variance()
-    chance = math.sqrt(2 / (F.F.shape[-2] * F.F.shape[-1]))
+    scale = F.F._row_squares().mean(-1)
+    chance = math.sqrt(2 / (F.m * F.n))
     return torch.where((scale - 1).abs() < min(6 * chance, 0.5), 1, scale)
 
 
 @torch.no_grad()
-def check_data(model: GLM, data: GLMData, scale: Tensor) -> None:
+def check_data(model: GLM, F: Products, y: Tensor, scale: Tensor) -> None:
     """Raise if F is unusable, or if the model could not have produced y."""
-    require_finite("y", data.y)
+    require_finite("y", y)
     if not ((scale > 1e-20) & (scale < 1e20)).all():
-        require_finite("F", data.F)
+        if isinstance(F.F, Dense):
+            require_finite("F", F.F.values)
         raise ValueError("F is zero, or its entries are extreme. Scale them to variance 1 / N.")
-    model.channel._check_labels(data.y)
-    if model.channel.labels is None and data.y.shape[-1] >= 20:
-        _check_label_size(model, data, scale)
+    model.channel._check_labels(y)
+    if model.channel.labels is None and y.shape[-1] >= 20:
+        _check_label_size(model, F.n, y, scale)
 
 
-def _check_label_size(model: GLM, data: GLMData, scale: Tensor) -> None:
+def _check_label_size(model: GLM, n: int, y: Tensor, scale: Tensor) -> None:
     def typical(y: Tensor) -> Tensor:  # a quantile, since noise may have heavy tails
         return y.abs().kthvalue(math.ceil(0.9 * y.shape[-1]), -1).values
 
-    source, n, shape = generator(0, Stream.PROBE), data.F.shape[-1], model._units.shape
+    source, shape = generator(0, Stream.PROBE), model._units.shape
     z = torch.randn(1024, *shape, generator=source, dtype=torch.float64)
     try:
         powers = model.prior.sample((16_384,), source).square()
@@ -55,7 +57,7 @@ def _check_label_size(model: GLM, data: GLMData, scale: Tensor) -> None:
         smallest, largest = (typical(model.channel.sample(b**0.5 * z, source)) for b in bounds)
     except NotImplementedError:  # without samplers the model has no scale to compare with
         return
-    size = typical(data.y).cpu()
+    size = typical(y).cpu()
     low, high = min(smallest, largest), max(smallest, largest)
     wrong = (size > _WRONG_UNITS * high) | (size < low / _WRONG_UNITS)
     if wrong.any():
@@ -66,14 +68,21 @@ def _check_label_size(model: GLM, data: GLMData, scale: Tensor) -> None:
         )
 
 
-def misfit(units: Units, g: Tensor, curvature: Tensor, slack: Tensor | float = 0.0) -> Tensor:
-    """mean(g^2) over `curvature`, which is -mean(dg). It is near 1 while the model holds."""
-    expected = units.size(curvature.detach()).abs() + slack + torch.finfo(g.dtype).tiny
-    return (units.mean_square(g.detach()) / expected).nan_to_num(math.inf)
+def misfit(units: Units, power: Tensor, curvature: Tensor, slack: Tensor | float = 0.0) -> Tensor:
+    """`power`, mean(g g^T), over `curvature`, -mean(dg). It is near 1 while the model holds."""
+    expected = units.size(curvature.detach()).abs() + slack + torch.finfo(power.dtype).tiny
+    return (units.size(power.detach()) / expected).nan_to_num(math.inf)
 
 
 def doubts(
-    model: GLM, F: Dense, y: Tensor, *, mean: Tensor, variance: Tensor, score: Tensor, scale: Tensor
+    model: GLM,
+    F: Products,
+    y: Tensor,
+    *,
+    mean: Tensor,
+    variance: Tensor,
+    score: Tensor,
+    scale: Tensor,
 ) -> dict[str, Tensor]:
     """Each reason to distrust a final estimate, with the members that it applies to."""
     units, rho = model._units, model._rho(y)
@@ -83,11 +92,13 @@ def doubts(
     V = model._off_zero(V + units.identity(_FIT_RESOLUTION * rho * scale))
     g, dg = model.channel.score(y, omega, V)
     # Where little is learned both sides are near zero, and their ratio is noise.
-    contradicted = misfit(units, g, -units.average(dg), slack=0.1 / (rho * scale)) > MISFIT
+    slack = 0.1 / (rho * scale)
+    contradicted = misfit(units, units.gram(g, g), -units.average(dg), slack) > MISFIT
     # An estimate that is certain and fits every label is right, whatever the matrix.
     exact = ~contradicted & (units.size(error) < 1e-6 * rho)
 
-    found = {reason: members & ~exact for reason, members in _matrix_doubts(F, scale).items()}
+    suspected = {} if exact.all() else _matrix_doubts(F, scale)
+    found = {reason: members & ~exact for reason, members in suspected.items()}
     found[
         "The estimate does not fit the labels as well as the model says it should. If some "
         "labels may be wrong or noisy, give the channel a flip rate or more noise."
@@ -95,11 +106,9 @@ def doubts(
     return found
 
 
-def _matrix_doubts(F: Dense, scale: Tensor) -> dict[str, Tensor]:
+def _matrix_doubts(F: Products, scale: Tensor) -> dict[str, Tensor]:
     """Departures from independent entries of mean zero and one variance, beyond chance."""
-    matrix = F.F
-    m, n = matrix.shape[-2:]
-    rows = torch.linalg.vector_norm(matrix, dim=-1).square()
+    m, n, rows = F.m, F.n, F.F._row_squares()
     unit = rows.mean(-1)
 
     def is_uneven(variances: Tensor, entries: int) -> Tensor:
@@ -107,13 +116,12 @@ def _matrix_doubts(F: Dense, scale: Tensor) -> dict[str, Tensor]:
         spread = (relative - 1).square().mean(-1).sqrt()
         return spread > _UNEVEN + 4 / math.sqrt(entries)
 
-    columns = F.column_variances()
+    columns = F.F._column_squares() / m
     # A common mean, or correlations, lift a singular value above the Marchenko-Pastur edge.
-    plain = Dense(matrix, Units(), F.backend)
-    ones = matrix.new_ones(matrix.shape[:-1])
-    offsets = plain.multiply_transposed(ones).square().sum(-1) / (m * unit)
+    plain = Products(F.F, Units(), F.backend)
+    offsets = plain.multiply_transposed(torch.ones_like(rows)).square().sum(-1) / (m * unit)
     edge = (1 + math.sqrt(m / n)) ** 2
-    probe = torch.randn(n, generator=generator(0, Stream.PROBE), device="cpu").to(matrix)
+    probe = torch.randn(n, generator=generator(0, Stream.PROBE), device="cpu").to(rows)
     probe = probe.expand_as(columns)
     for _ in range(3):
         probe = probe / probe.norm(dim=-1, keepdim=True)

@@ -1,16 +1,16 @@
 """Generalised approximate message passing."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchamp import _diagnosis
-from torchamp._data import GLMData, as_inputs
+from torchamp._data import GLMData, as_data
 from torchamp._glm import GLM, as_model
 from torchamp._learned_denoiser import denoise_with
-from torchamp._operators import BACKENDS, Dense
 from torchamp._parameters import (
     Parameter,
     as_choice,
@@ -20,11 +20,16 @@ from torchamp._parameters import (
     constant,
     describe,
 )
+from torchamp._precision import full_precision
+from torchamp._products import Products
 from torchamp._result import Result
 from torchamp._solver import Layer, select
 from torchamp._starts import STARTS, Starts
+from torchamp._tensors import as_inputs
 from torchamp._units import per_member
 from torchamp.channels import Channel
+from torchamp.operators import Sharded
+from torchamp.operators._base import BACKENDS
 from torchamp.priors import Prior
 
 
@@ -34,7 +39,7 @@ class GAMPState:
 
     mean: Tensor
     variance: Tensor
-    _score: Tensor  # g
+    _score: Tensor  # g, for this process's rows
     _precision: Tensor  # A
     _field: Tensor  # B
     _update: Tensor  # how the last step moved the mean
@@ -119,22 +124,21 @@ class GAMP(Layer[GAMPState]):
         return self._step(state, data, Tuning(self.model.prior, self.model.channel))
 
     def _init(self, data: GLMData, prior: Prior) -> GAMPState:
-        if not isinstance(data, GLMData):
-            raise TypeError(f"data must be a GLMData(F, y), got {type(data).__name__}.")
-        units, y, F = self.model._units, data.y, self._operator(data)
+        units, F = self.model._units, self._products(as_data(data))
+        y = F.F._whole(data.y, -1)
         scale = _diagnosis.matrix_scale(F).expand(y.shape[:-1])
-        if not y.is_meta:
-            _diagnosis.check_data(self.model, data, scale)
-
         starts = Starts(self.model, prior, F, y, scale, self.seed)
-        if isinstance(self.start, str):
-            mean, variance, score = starts.named(self.start)
-        else:
-            mean, variance, score = starts.chosen(self.start, self.start_variance)
+        with full_precision(y):
+            if not y.is_meta:
+                _diagnosis.check_data(self.model, F, y, scale)
+            if isinstance(self.start, str):
+                mean, variance, score = starts.named(self.start)
+            else:
+                mean, variance, score = starts.chosen(self.start, self.start_variance)
         return GAMPState(
             mean=mean,
             variance=units.identity(variance).expand(*mean.shape, *units.shape),
-            _score=y.new_zeros(*y.shape, *units.shape) if score is None else score,
+            _score=F.own(y.new_zeros(*y.shape, *units.shape) if score is None else score),
             _precision=units.identity(torch.zeros_like(scale)),
             _field=torch.zeros_like(mean),
             _update=torch.zeros_like(mean),
@@ -144,15 +148,17 @@ class GAMP(Layer[GAMPState]):
         )
 
     def _step(self, state: GAMPState, data: GLMData, tuning: Tuning) -> GAMPState:
-        units, y, F = self.model._units, data.y, self._operator(data)
-        m, n = data.F.shape[-2:]
+        with full_precision(data.y):
+            return self._update(state, self._products(data), data.y, tuning)
 
+    def _update(self, state: GAMPState, F: Products, y: Tensor, tuning: Tuning) -> GAMPState:
+        units, alpha = self.model._units, F.m / F.n
         variance = units.average(state.variance)
         floor = state._rho * self.model._resolution(y)
         V = units.invertible(variance, floor)
         V = per_member(state._scale, V) * V
         offset = tuning.onsager * units.apply(V, state._score)
-        g, dg, field = F.sweep(
+        g, field, curvature, power = F.sweep(
             state.mean,
             offset,
             tuning.channel,
@@ -161,13 +167,12 @@ class GAMP(Layer[GAMPState]):
             state._scale,
             tuning.backward,
         )
-        curvature = -units.average(dg)
-        A = m / n * per_member(state._scale, V) * curvature
+        A = alpha * per_member(state._scale, V) * curvature
 
-        A = units.at_least(A, self._least_precision(state, variance, g))
+        A = units.at_least(A, self._least_precision(state, F, variance, power))
         B = field + units.apply(A, state.mean)
 
-        misfit = _diagnosis.misfit(units, g, curvature)
+        misfit = _diagnosis.misfit(units, power, curvature)
         weight = state._damping + (1 - state._damping) * tuning.damping
         damped_g = torch.lerp(g, state._score, per_member(weight, g))
         damped_A = torch.lerp(A, state._precision, per_member(weight, A))
@@ -175,7 +180,7 @@ class GAMP(Layer[GAMPState]):
         if tuning.denoiser is None:
             mean, new_variance = units.denoise(tuning.prior, damped_A, damped_B)
         else:
-            noise = m / n * state._scale * units.mean_square(damped_g)
+            noise = alpha * state._scale * F.mean_square(damped_g)
             mean, new_variance = denoise_with(tuning.denoiser, units, damped_A, damped_B, noise)
         proposed = dataclasses.replace(
             state,
@@ -190,17 +195,18 @@ class GAMP(Layer[GAMPState]):
         recovered = (units.size(variance) <= floor) & (misfit <= _diagnosis.MISFIT)
         return select(recovered, state, proposed)
 
-    def _least_precision(self, state: GAMPState, variance: Tensor, g: Tensor) -> Tensor:
+    def _least_precision(
+        self, state: GAMPState, F: Products, variance: Tensor, power: Tensor
+    ) -> Tensor:
         units = self.model._units
-        n, m = units.columns(state.mean).shape[-2], units.columns(g).shape[-2]
         # Near a symmetric point chance can make A negative. Its twin, alpha mean(g g^T), never is.
-        twin = units.gram(g, g)
-        share = 0.25 * m / n * state._scale
-        twin = twin * per_member(share / (share * units.size(twin) * state._rho).clamp(min=1), twin)
+        share = 0.25 * F.m / F.n * state._scale
+        share = share / (share * units.size(power) * state._rho).clamp(min=1)
+        twin = per_member(share, power) * power
         # Once all but a few of a unit's weights are pinned to atoms, no sample may be left within
         # sqrt(V) of a kink. A would then collapse, and the solution be forgotten.
         error, previous = units.diagonal(variance), units.diagonal(state._precision)
-        pinned = (n * previous * error < 1) & (error < 0.01 * state._rho)
+        pinned = (F.n * previous * error < 1) & (error < 0.01 * state._rho)
         return twin + units.from_diagonal(pinned * (previous - units.diagonal(twin)).relu())
 
     def _next_damping(self, state: GAMPState, update: Tensor, misfit: Tensor) -> Tensor:
@@ -218,8 +224,11 @@ class GAMP(Layer[GAMPState]):
         slowed = torch.where(overconfident, state._damping.clamp(min=0.3), state._damping)
         return torch.where(oscillating, raised, slowed)
 
-    def _operator(self, data: GLMData) -> Dense:
-        return Dense(data.F, self.model._units, self.backend)
+    def _products(self, data: GLMData) -> Products:
+        return Products(data.F, self.model._units, self.backend)
+
+    def _over_ranks(self, data: GLMData) -> Callable[[Tensor], Tensor] | None:
+        return data.F._largest if isinstance(data.F, Sharded) else None
 
     def _change(self, old: GAMPState, new: GAMPState) -> Tensor:
         units = self.model._units
@@ -233,15 +242,17 @@ class GAMP(Layer[GAMPState]):
         )
 
     def _doubts(self, state: GAMPState, data: GLMData) -> dict[str, Tensor]:
-        return _diagnosis.doubts(
-            self.model,
-            self._operator(data),
-            data.y,
-            mean=state.mean,
-            variance=state.variance,
-            score=state._score,
-            scale=state._scale,
-        )
+        F = self._products(data)
+        with full_precision(data.y):
+            return _diagnosis.doubts(
+                self.model,
+                F,
+                F.F._whole(data.y, -1),
+                mean=state.mean,
+                variance=state.variance,
+                score=F.whole(state._score),
+                scale=state._scale,
+            )
 
     def _result(self, state: GAMPState, steps: Any, status: Any) -> Result:
         return Result(

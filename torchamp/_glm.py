@@ -1,17 +1,24 @@
 """The generalised linear model."""
 
 import math
+import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchamp._data import PRECISIONS, GLMData
-from torchamp._operators import Dense
-from torchamp._parameters import FLOAT64, as_count, as_number, as_shape
-from torchamp._random import Stream, fill_matrix, generator
+from torchamp._data import GLMData
+from torchamp._matrices import draw_matrix, draw_shard, matrix_shape
+from torchamp._parameters import FLOAT64, as_count, as_shape
+from torchamp._precision import full_precision
+from torchamp._products import Products
+from torchamp._random import Stream, generator
+from torchamp._tensors import as_precision
 from torchamp._units import Units
 from torchamp.channels import Channel
+from torchamp.operators._base import Operator
+from torchamp.operators._sharded import from_each_rank
 from torchamp.priors import Prior
 
 # Labels are drawn in whole blocks, so that the first of them do not depend on how many follow.
@@ -54,38 +61,36 @@ class GLM(nn.Module):
         shared_matrix: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bits: int | None = None,
+        file: str | os.PathLike[str] | None = None,
+        sharded: Any = False,
     ) -> tuple[Tensor, GLMData]:
         """Draw a teacher, (*batch, n) or for K units (*batch, n, K), and round(alpha n) samples.
 
-        One seed gives the same instance in float32 and float64, and a larger alpha only adds
-        samples. Without a seed, one is drawn from torch's global generator. Each member of a batch
-        has its own F unless `shared_matrix` is set.
-        """
-        seed = int(torch.randint(2**62, ())) if seed is None else as_count("seed", seed, 0)
-        shape, dtype = as_shape("batch", batch), dtype or torch.get_default_dtype()
-        if dtype not in PRECISIONS:
-            raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}.")
-        F = self._inputs(n, alpha, seed, () if shared_matrix else shape, dtype, as_device(device))
-        teacher = self._teachers(n, seed, shape).to(F)
-        return teacher, self._labelled(F, teacher, seed)
+        One seed gives the same instance in float32 and float64 and on any number of ranks, and a
+        larger alpha only adds samples. Without a seed, one is drawn from torch's global generator.
 
-    @staticmethod
-    def _inputs(
-        n: int,
-        alpha: float,
-        seed: int,
-        batch: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> Tensor:
-        n = as_count("n", n)
-        m = round(as_number("alpha", alpha, "(0, inf)", "It is M / N.") * n)
-        if m == 0:
-            raise ValueError(f"alpha = {alpha} and n = {n} give no samples; raise either.")
-        F = torch.empty(*batch, m, n, dtype=dtype, device=device)
-        for member, matrix in enumerate(F.view(-1, m, n)):
-            fill_matrix(matrix, seed, member)
-        return F
+        Args:
+            shared_matrix: one F for the whole batch, rather than one for each member.
+            bits: 8 or 16, to store F as an `operators.Compact`. The teacher labels the stored
+                entries, so the rounding adds no noise.
+            file: a new .npy file to hold F, which is then mapped from disk.
+            sharded: True, or a process group, to draw only this rank's rows, as an
+                `operators.Sharded`. Every rank must make the same call.
+        """
+        shape, dtype = as_shape("batch", batch), as_precision(dtype or torch.get_default_dtype())
+        size, device = (
+            (*(() if shared_matrix else shape), *matrix_shape(n, alpha)),
+            as_device(device),
+        )
+        group = None if sharded is True else sharded
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+            seed = from_each_rank(seed, group)[0] if sharded else seed
+        request = size, as_count("seed", seed, 0), dtype, device, bits, file
+        F = draw_shard(*request, group) if sharded else draw_matrix(*request)
+        teacher = self._teachers(n, seed, shape).to(device, dtype)
+        return teacher, self._labelled(F, teacher, seed)
 
     @torch.no_grad()
     def _teachers(self, n: int, seed: int, batch: tuple[int, ...]) -> Tensor:
@@ -97,13 +102,16 @@ class GLM(nn.Module):
         return torch.stack(weights).view(*batch, *shape)
 
     @torch.no_grad()
-    def _labelled(self, F: Tensor, teacher: Tensor, seed: int) -> GLMData:
+    def _labelled(self, F: Tensor | Operator, teacher: Tensor, seed: int) -> GLMData:
         units = self._units
-        fields = Dense(F, units, "torch").multiply(teacher)
+        products = Products(F, units, "torch")
+        # Summed in float64, so that no label depends on how the rows are split or stored.
+        fields = products.multiply(teacher.double()).to(teacher.dtype)
         *batch, m, _ = units.columns(fields).shape
         members = enumerate(fields.reshape(-1, m, *units.shape))
-        y = torch.stack([self._label(z, seed, member) for member, z in members])
-        return GLMData(F, y.view(*batch, m))
+        with full_precision(fields):
+            y = torch.stack([self._label(z, seed, member) for member, z in members])
+        return GLMData(F, products.F._own(y.view(*batch, m), -1).contiguous())
 
     def _label(self, z: Tensor, seed: int, member: int) -> Tensor:
         source = generator(seed, Stream.LABELS, member, device=z.device)

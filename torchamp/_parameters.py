@@ -4,7 +4,6 @@ A parameter is kept as a Python float, so that `Module.to` cannot round it and t
 digit. Only a tensor that requires gradients stays a tensor.
 """
 
-import contextlib
 import functools
 import inspect
 import math
@@ -117,13 +116,6 @@ def as_tensors(*values: Parameter) -> tuple[Tensor, ...]:
     tensors = [v for v in values if isinstance(v, Tensor) and v.is_floating_point()]
     like = max(tensors, key=lambda t: (t.dim() > 0, t.element_size()), default=FLOAT64)
     return tuple(torch.as_tensor(v, dtype=like.dtype, device=like.device) for v in values)
-
-
-def full_precision(like: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Autocast would round products to three digits."""
-    if torch.amp.is_autocast_available(like.device.type):
-        return torch.autocast(like.device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def describe(module: object) -> str:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from torchamp._data import as_new_inputs
 from torchamp._glm import GLM
-from torchamp._operators import Dense
+from torchamp._precision import full_precision
+from torchamp._products import Products
 
 
 class Status(enum.Enum):
@@ -69,18 +70,17 @@ class Result:
 
     def predict(self, F: Any) -> Tensor:
         """The posterior-mean label, (*batch, M), for new inputs (M, N) or (*batch, M, N)."""
-        return self.model.channel._label_moments(*self._field(F))[0]
+        with full_precision(self.mean):
+            return self.model.channel._label_moments(*self._field(F))[0]
 
     def label_probabilities(self, F: Any) -> Tensor:
         """The posterior probability of each of `model.channel.labels`, (*batch, M, labels)."""
-        return self.model.channel._label_probabilities(*self._field(F))
+        with full_precision(self.mean):
+            return self.model.channel._label_probabilities(*self._field(F))
 
     def _field(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """Posterior mean and variance of the teacher's field on each new input."""
         units = self.model._units
         *batch, n, _ = units.columns(self.mean).shape
-        F = as_new_inputs(inputs, tuple(batch), n).to(self.mean)
-        operator = Dense(F, units, "torch")
-        V = operator.multiply_squared(self.variance.reshape(*batch, n, -1))
-        V = V.reshape(*V.shape[:-1], *units.shape, *units.shape)
-        return operator.multiply(self.mean), self.model._off_zero(V)
+        F = Products(as_new_inputs(inputs, tuple(batch), n, self.mean), units, "torch")
+        return F.multiply(self.mean), self.model._off_zero(F.multiply_squared(self.variance))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchamp._data import GLMData, as_real_tensor
 from torchamp._parameters import as_count, as_number
 from torchamp._random import Stream, generator
 from torchamp._result import Status, Training, statuses
 from torchamp._solver import ConvergenceWarning
+from torchamp._tensors import as_real_tensor
 from torchamp._units import per_member
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ _WORST_LOSS = 10.0
 
 def train_student(
     student: "Student",
-    data: GLMData,
+    inputs: Tensor,
+    labels: Tensor,
     *,
     loss: str,
     lr: Any,
@@ -40,7 +41,7 @@ def train_student(
     monitor: Callable[[Training], object] | None,
 ) -> Training:
     """See `Student.fit`."""
-    weight, m = student.weight, data.y.shape[-1]
+    weight, m = student.weight, labels.shape[-1]
     rate = _per_student("lr", lr, "(0, inf)", student)
     decay = _per_student("weight_decay", weight_decay, "[0, inf)", student)
     size = m if batch_size is None else min(as_count("batch_size", batch_size), m)
@@ -51,7 +52,7 @@ def train_student(
 
     @torch.no_grad()
     def whole_loss() -> Tensor:
-        return student._losses(data.F, data.y, loss).mean(-1)
+        return student._losses(inputs, labels, loss).mean(-1)
 
     def progress(step: int, value: Tensor, status: Status) -> Training:
         codes = torch.where(alive, status.value, Status.DIVERGED.value)
@@ -61,7 +62,8 @@ def train_student(
     first, recent = whole_loss(), []
     if monitor is not None:
         monitor(progress(0, first, Status.RUNNING))
-    for step, (F, y) in enumerate(_batches(data, size, epochs, as_count("seed", seed, 0)), 1):
+    batches = _batches(inputs.detach(), labels.detach(), size, epochs, as_count("seed", seed, 0))
+    for step, (F, y) in enumerate(batches, 1):
         with torch.enable_grad():
             losses = student._losses(F, y, loss)
             (gradient,) = torch.autograd.grad(losses.sum(), weight)
@@ -81,7 +83,7 @@ def train_student(
                 recent.clear()
 
     weight.grad, last = None, whole_loss()
-    alive = alive & (last <= _WORST_LOSS * torch.maximum(first, data.y.square().mean(-1)))
+    alive = alive & (last <= _WORST_LOSS * torch.maximum(first, labels.square().mean(-1)))
     if failed := int((~alive).sum()):
         share = f" for {failed} of {alive.numel()} students" if student.batch else ""
         message = f"Training ended with status DIVERGED{share}. Lower lr or batch_size."
@@ -92,9 +94,10 @@ def train_student(
     return outcome
 
 
-def _batches(data: GLMData, size: int, epochs: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-    F, y, m = data.F.detach(), data.y.detach(), data.y.shape[-1]
-    source = generator(seed, Stream.TRAINING)
+def _batches(
+    F: Tensor, y: Tensor, size: int, epochs: int, seed: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    m, source = y.shape[-1], generator(seed, Stream.TRAINING)
     for epoch in range(epochs):
         if epoch == 0 or size == m:
             yield from zip(F.split(size, -2), y.split(size, -1), strict=True)

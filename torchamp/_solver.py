@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import copy
 import dataclasses
 import itertools
 import warnings
@@ -11,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchamp import _graphs
 from torchamp._parameters import as_count, as_number
 from torchamp._result import Result, Status, statuses
 from torchamp._units import per_member
@@ -20,7 +22,7 @@ Step = Callable[[Any, Any], Any]  # from a state and the data to the next state
 
 _MAX_STEPS = 1000
 _TOLERANCE = {torch.float32: 3e-6, torch.float64: 1e-9}
-# Off the CPU, asking whether everyone has finished stalls the device, so ask less often.
+# Asking whether everyone has finished stalls a device, and is one more message between ranks.
 _STEPS_BETWEEN_SYNCS = 8
 
 
@@ -48,6 +50,10 @@ class Layer(nn.Module, abc.ABC, Generic[State]):
     @abc.abstractmethod
     def _result(self, state: State, steps: Any, status: Any) -> Result: ...
 
+    def _over_ranks(self, data: Any) -> Callable[[Tensor], Tensor] | None:
+        """If several processes share the data, a function that takes a maximum over them."""
+        return None
+
 
 def solve(
     layer: Layer[Any],
@@ -56,6 +62,7 @@ def solve(
     max_steps: int = _MAX_STEPS,
     tol: float | None = None,
     monitor: Callable[[Result], object] | None = None,
+    cuda_graph: bool = False,
 ) -> Result:
     """Iterate `layer` on `data` until each member of the batch has converged or failed.
 
@@ -64,10 +71,11 @@ def solve(
         tol: a member stops once a step moves its estimate by less than this, relative to the
             estimate's size: by default 3e-6 in float32 and 1e-9 in float64. With 0 it never does.
         monitor: called with the result of every step, such as a `Monitor`.
+        cuda_graph: record a step once and replay it, for problems too small to keep a GPU busy.
 
     A run that fails says so in `Result.status` and with a `ConvergenceWarning`.
     """
-    run, steps = _begin(layer, data, max_steps, tol)
+    run, steps = _begin(layer, data, max_steps, tol, cuda_graph)
     for _ in steps:
         if monitor is not None:
             monitor(run.result())
@@ -75,7 +83,12 @@ def solve(
 
 
 def iterate(
-    layer: Layer[Any], data: Any, *, max_steps: int = _MAX_STEPS, tol: float | None = None
+    layer: Layer[Any],
+    data: Any,
+    *,
+    max_steps: int = _MAX_STEPS,
+    tol: float | None = None,
+    cuda_graph: bool = False,
 ) -> Iterator[Result]:
     """Yield the result after each step. The last one is what `solve` returns.
 
@@ -85,18 +98,22 @@ def iterate(
     >>> [r.status.name for r in ta.iterate(ta.GAMP(model), data, max_steps=3, tol=0)]
     ['RUNNING', 'RUNNING', 'MAX_STEPS']
     """
-    run, steps = _begin(layer, data, max_steps, tol)
+    run, steps = _begin(layer, data, max_steps, tol, cuda_graph)
     return (run.result() for _ in steps)
 
 
 def _begin(
-    layer: Layer[Any], data: Any, max_steps: int, tol: float | None
+    layer: Layer[Any], data: Any, max_steps: int, tol: float | None, cuda_graph: bool
 ) -> tuple["Run", Iterator[None]]:
     if not isinstance(layer, Layer):
         raise TypeError(f"Expected a layer such as GAMP(model), got {type(layer).__name__}.")
     count = as_count("max_steps", max_steps)
     run = Run(layer, data, layer.init(data), tol)
-    return run, run.advance(itertools.repeat(layer), count)
+    if cuda_graph:
+        _graphs.require_cuda(run.status.device)
+        if layer._over_ranks(data) is not None:
+            raise ValueError("cuda_graph is for one device; leave it out for a sharded matrix.")
+    return run, run.advance(itertools.repeat(layer), count, cuda_graph)
 
 
 class Run:
@@ -108,14 +125,24 @@ class Run:
         self.tol = _TOLERANCE[still.dtype] if tol is None else as_number("tol", tol, "[0, inf)")
         self.steps = torch.zeros_like(still, dtype=torch.int64)
         self.status = torch.full_like(self.steps, Status.RUNNING.value)
+        self._replay: Callable[[], None] | None = None
 
-    def advance(self, steps: Iterator[Step], count: int) -> Iterator[None]:
-        """Take up to `count` of `steps`, and yield after each."""
-        interval = 1 if self.status.device.type == "cpu" else _STEPS_BETWEEN_SYNCS
+    def advance(self, steps: Iterator[Step], count: int, replay: bool = False) -> Iterator[None]:
+        """Take up to `count` of `steps`, and yield after each. To `replay`, all must be alike."""
+        over_ranks = self.layer._over_ranks(self.data)
+        is_cheap = self.status.device.type == "cpu" and over_ranks is None
+        interval = 1 if is_cheap else _STEPS_BETWEEN_SYNCS
         for taken in range(1, count + 1):
-            last = taken == count
-            self._take(next(steps), may_converge=last or self.tol > 0)
+            step, last = next(steps), taken == count
+            if replay and taken > 1 and not last:  # the first step settles the state's shapes
+                self._replay = self._replay or self._recorded(step)
+                self._replay()
+            else:
+                self._take(step, may_converge=last or self.tol > 0)
             may_stop = taken % interval == 0 and not self.status.is_meta
+            if over_ranks is not None and (last or may_stop):
+                # Unlike machines round differently, and a rank that stopped alone would strand all.
+                self.status = over_ranks(self.status)
             if last or (may_stop and not self._has(Status.RUNNING).any()):
                 self._conclude()
                 yield
@@ -127,8 +154,32 @@ class Run:
         return self
 
     def result(self) -> Result:
-        steps, status = self.steps.cpu().numpy(), statuses(self.status)
-        return self.layer._result(self.state, steps if steps.ndim else int(steps), status)
+        run = self
+        if self._replay is not None:  # which overwrites its tensors
+            run = self._holding([tensor.clone() for tensor in self._tensors()])
+        steps, status = run.steps.cpu().numpy(), statuses(run.status)
+        return self.layer._result(run.state, steps if steps.ndim else int(steps), status)
+
+    def _tensors(self) -> list[Tensor]:
+        return [self.steps, self.status, *vars(self.state).values()]
+
+    def _holding(self, tensors: Sequence[Tensor]) -> Self:
+        other = copy.copy(self)
+        other.steps, other.status, *fields = tensors
+        other.state = type(self.state)(**dict(zip(vars(self.state), fields, strict=True)))
+        return other
+
+    def _recorded(self, step: Step) -> Callable[[], None]:
+        def after(tensors: Sequence[Tensor]) -> list[Tensor]:
+            run = self._holding(tensors)
+            run._take(step, may_converge=self.tol > 0)
+            return run._tensors()
+
+        if any(tensor.requires_grad for tensor in self._tensors()):
+            raise ValueError("A CUDA graph keeps no gradients; solve under torch.no_grad().")
+        buffers, replay = _graphs.record(after, self._tensors())
+        vars(self).update(vars(self._holding(buffers)))
+        return replay
 
     def _has(self, status: Status) -> Tensor:
         return self.status == status.value

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchamp._glm import GLM
-from torchamp._operators import Dense
 from torchamp._parameters import constant
+from torchamp._products import Products
 from torchamp._random import Stream, generator
 from torchamp._units import per_member
 from torchamp.priors import Prior
@@ -29,11 +29,11 @@ class Starts:
     """
 
     def __init__(
-        self, model: GLM, learned: Prior, F: Dense, y: Tensor, scale: Tensor, seed: int
+        self, model: GLM, learned: Prior, F: Products, y: Tensor, scale: Tensor, seed: int
     ) -> None:
         self.model, self.learned = model, learned
         self.F, self.y, self.scale, self.seed = F, y, scale, seed
-        self.m, self.n = F.F.shape[-2:]
+        self.m, self.n = F.m, F.n
         self.shape = (*scale.shape, self.n, *model._units.shape)
 
     def named(self, name: str) -> Start:

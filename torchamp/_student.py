@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from torchamp import priors
 from torchamp._architectures import architecture
-from torchamp._data import GLMData, as_new_inputs
+from torchamp._data import GLMData, as_data, as_new_inputs
 from torchamp._glm import GLM, as_model
 from torchamp._losses import MARGIN_LOSSES, as_loss
-from torchamp._operators import Dense
 from torchamp._parameters import as_count, as_number, as_shape, constant
+from torchamp._products import Products
 from torchamp._random import Stream, generator
 from torchamp._result import Training
 from torchamp._sgd import train_student
 from torchamp._units import units_for
+from torchamp.operators._base import Operator
 
 START_SCALE = 0.3  # of the weights, relative to the teacher's
 _GAIN = 8.0
@@ -95,7 +96,7 @@ class Student(nn.Module):
 
     def forward(self, F: Any) -> Tensor:
         """Labels for inputs (M, N) or (*batch, M, N). Their gradient is that of the surrogate."""
-        F = as_new_inputs(F, self.batch, self.n).to(self.weight)
+        F = as_new_inputs(F, self.batch, self.n, self.weight)
         labels = self._network.labels(self._fields(F, self.estimate.detach()))
         if not torch.is_grad_enabled():
             return labels
@@ -104,8 +105,7 @@ class Student(nn.Module):
 
     def loss(self, data: GLMData, kind: str | None = None) -> Tensor:
         """The mean loss of the surrogate, (*batch,), of a kind as in `fit`."""
-        self._check(data)
-        return self._losses(data.F, data.y, as_loss(kind, self.model.channel)).mean(-1)
+        return self._losses(self._inputs(data), data.y, as_loss(kind, self.model.channel)).mean(-1)
 
     def fit(
         self,
@@ -137,10 +137,10 @@ class Student(nn.Module):
                 `functools.partial` of one.
             monitor: called up to a hundred times with the progress, such as a `Monitor`.
         """
-        self._check(data)
         return train_student(
             self,
-            data,
+            self._inputs(data),
+            data.y,
             loss=as_loss(loss, self.model.channel),
             lr=lr,
             weight_decay=weight_decay,
@@ -152,9 +152,13 @@ class Student(nn.Module):
             monitor=monitor,
         )
 
-    def _check(self, data: GLMData) -> None:
-        if not isinstance(data, GLMData):
-            raise TypeError(f"data must be a GLMData(F, y), got {type(data).__name__}.")
+    def _inputs(self, data: GLMData) -> Tensor:
+        """F, once the data are found to suit this student."""
+        if not isinstance(F := as_data(data).F, Tensor):
+            raise TypeError(
+                f"A student trains on the rows of a plain tensor, got {F!r}. Sample without bits= "
+                "and sharded=, or use F.to_dense()."
+            )
         batch, n = tuple(data.y.shape[:-1]), data.F.shape[-1]
         if n != self.n or self.batch[len(self.batch) - len(batch) :] != batch:
             raise ValueError(
@@ -168,6 +172,7 @@ class Student(nn.Module):
             )
         if not data.y.is_meta:
             self.model.channel._check_labels(data.y)
+        return F
 
     def _member(self, index: int) -> "Student":
         """One student, or one smaller batch, from along the first batch axis."""
@@ -182,8 +187,8 @@ class Student(nn.Module):
         low, high = self._levels[0], self._levels[-1]
         return (high + low) / 2 + (high - low) / 2 * self.weight.tanh()
 
-    def _fields(self, F: Tensor, weights: Tensor) -> Tensor:
-        return self._units.columns(Dense(F, self._units, "torch").multiply(weights))
+    def _fields(self, F: Tensor | Operator, weights: Tensor) -> Tensor:
+        return self._units.columns(Products(F, self._units, "torch").multiply(weights))
 
     def _losses(self, F: Tensor, y: Tensor, kind: str) -> Tensor:
         output = self._network.surrogate(self._fields(F, self._relaxed()))

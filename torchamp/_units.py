@@ -92,6 +92,8 @@ class _Several(Units):
 
     def at_least(self, matrix: Tensor, floor: Tensor) -> Tensor:
         excess = (matrix - floor).double()
+        if not excess.is_cpu:  # where eigh would wait for the device, to check on it
+            return floor + positive_part(excess).to(matrix.dtype)
         values, basis = torch.linalg.eigh(excess.detach().nan_to_num(0, 0, 0))
         # Scaling each entry in the eigenbasis by a divided difference of relu gives the clipped
         # matrix, and also its derivative, which autograd gets wrong for equal eigenvalues.
@@ -109,6 +111,18 @@ class _Several(Units):
 
     def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
         return prior._coupled(A.squeeze(-3), B)[1:]
+
+
+def positive_part(matrix: Tensor) -> Tensor:
+    """A symmetric matrix less its negative eigenvalues, to 1e-13 of its norm, by products alone."""
+    flat = matrix.reshape(-1, *matrix.shape[-2:])
+    sign = flat / torch.linalg.matrix_norm(flat.detach(), keepdim=True).clamp(min=1e-300)
+    # Each cubic maps [0, 1] into itself. The steep one lifts small eigenvalues, and that of Newton
+    # and Schulz then takes them all to 1.
+    for slope in (2.5,) * 30 + (1.5,) * 10:
+        sign = torch.baddbmm(sign, sign, sign @ sign, beta=slope, alpha=-4 * slope**3 / 27)
+    doubled = (flat + flat @ sign).view(matrix.shape)
+    return (doubled + doubled.mT) / 4
 
 
 def units_for(k: int) -> Units:

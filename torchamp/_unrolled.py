@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils import checkpoint as checkpointing
 
 from torchamp import _knobs
-from torchamp._data import GLMData, as_inputs
+from torchamp._data import GLMData
 from torchamp._gamp import GAMP
 from torchamp._glm import GLM
 from torchamp._parameters import as_count
 from torchamp._result import Result, Training
 from torchamp._solver import Run
+from torchamp._tensors import as_inputs, as_real_tensor
 from torchamp._unrolled_training import train_unrolled
 
 
@@ -141,7 +142,7 @@ class Unrolled(nn.Module):
         layer = self.layer
         tunings = [_knobs.tuning(layer.model, values) for values in self.learned()[:depth]]
         state = layer._init(data, tunings[0].prior)
-        self._check_matrix(data.F)
+        self._check_matrix(data)
         steps: list[Callable[..., Any]] = [
             functools.partial(layer._step, tuning=tuning) for tuning in tunings
         ]
@@ -152,10 +153,11 @@ class Unrolled(nn.Module):
             ]
         return Run(layer, data, state, tol=0).through(steps)
 
-    def _check_matrix(self, F: Tensor) -> None:
+    def _check_matrix(self, data: GLMData) -> None:
         expected: Any = self.fingerprint
-        if expected is None or F.is_meta:
+        if expected is None or data.y.is_meta:
             return
+        F = as_real_tensor("F", data.F)
         if F.shape != self._matrix_shape or not torch.allclose(_fingerprint(F), expected.to(F)):
             raise ValueError(
                 "This net learned a backward matrix for one F, and these data have another. Use "

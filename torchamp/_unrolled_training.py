@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from torchamp._alignment import mse
-from torchamp._data import GLMData, as_inputs
+from torchamp._data import GLMData
 from torchamp._glm import GLM, as_model
+from torchamp._matrices import draw_matrix, matrix_shape
 from torchamp._parameters import as_choice, as_count, as_number
 from torchamp._random import Stream, derived_seed
 from torchamp._result import Status, Training
 from torchamp._solver import ConvergenceWarning
+from torchamp._tensors import as_inputs
+from torchamp.operators._base import Operator
 
 if TYPE_CHECKING:
     from torchamp._unrolled import Unrolled
@@ -115,8 +118,8 @@ def _problems(
             raise ValueError(f"F must be one matrix, of shape (M, N); got {tuple(F.shape)}.")
         n, alpha = F.shape[1], F.shape[0] / F.shape[1]
 
-    def inputs(seed: int) -> Tensor:
-        return model._inputs(n, alpha, seed, (), like.dtype, like.device)
+    def inputs(seed: int) -> Tensor | Operator:
+        return draw_matrix(matrix_shape(n, alpha), seed, like.dtype, like.device)
 
     while True:
         own, other = (derived_seed(seed, Stream.TRAINING, index, part) for part in (0, 1))

@@ -3,18 +3,19 @@
 A script named train.py hides this package, so nothing that such a script needs may live here.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from train._compare import Comparison, compare
+    from train._curve import Curve, curve
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["Comparison", "Curve", "compare", "curve"]
 
 
 def __getattr__(name: str) -> Any:
     """Imported late, so that `torchamp --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'train' has no attribute {name!r}")
-    from train import _compare
-
-    return getattr(_compare, name)
+    module = "train._curve" if name.lower() == "curve" else "train._compare"
+    return getattr(importlib.import_module(module), name)

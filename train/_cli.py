@@ -100,6 +100,10 @@ def curve(
     max_steps: MaxSteps = None,
     tol: Tol = None,
     out: Out = None,
+    bits: Annotated[int | None, typer.Option(help="8 or 16, to store F in fewer bits.")] = None,
+    cuda_graph: Annotated[
+        bool, typer.Option("--cuda-graph", help="Replay each step, for small runs on a GPU.")
+    ] = False,
 ) -> None:
     """Draw a learning curve: the Bayes-optimal error, state evolution and AMP runs.
 
@@ -107,28 +111,29 @@ def curve(
     """
     chosen = _numbers("--alphas", alphas)
 
-    from train._curve import draw_curve
+    import train
     from train._model_spec import build_model
-    from train._settings import checked_settings, default_alphas, default_effort
     from train._sweep import launched_ranks
 
     built = build_model(
         model, prior, channel, density=density, noise=noise, flip=flip, width=width, k=k
     )
-    with launched_ranks() as ranks:
-        settings = checked_settings(
+    with launched_ranks():
+        train.curve(
             built,
-            default_effort(built),
             n=n,
-            alphas=chosen or default_alphas(built, 10, 1.33),
+            alphas=chosen,
             seeds=seeds,
-            device=device,
-            dtype=dtype.value,
             damping=damping,
             max_steps=max_steps,
             tol=tol,
+            device=device,
+            dtype=dtype.value,
+            bits=bits,
+            cuda_graph=cuda_graph,
+            out=out,
+            name=model or "curve",
         )
-        draw_curve(built, settings, out, model or "curve", ranks)
 
 
 @app.command()
@@ -211,6 +216,13 @@ def _numbers(option: str, text: str | None) -> list[float] | None:
 def main() -> None:
     try:
         app(prog_name="torchamp")
-    except (ArithmeticError, NotImplementedError, OSError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        MemoryError,
+        NotImplementedError,
+        OSError,
+        TypeError,
+        ValueError,
+    ) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

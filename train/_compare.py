@@ -110,6 +110,7 @@ def compare(
         max_steps=max_steps,
         tol=tol,
     )
+    settings.require_room(settings.seeds + 1, "fewer seeds")
     stored = dataclasses.asdict(settings) | dataclasses.asdict(learners)
     output = Output(None if out is None else Path(out), name, model, stored, ranks)
     ranks.say(f"{_report.model_title(model)}\n\n{_report.format_watch(output)}\n")

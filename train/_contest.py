@@ -95,7 +95,7 @@ class Contest:
         stacks: list[Tensor] = []
         for seed in range(settings.seeds):
             teacher, data = self.model.sample(settings.n, self.alpha, seed, **settings.placement)
-            parts = teacher, data.F, data.y
+            parts: tuple[Any, ...] = teacher, data.F, data.y
             stacks = stacks or [part.new_empty(settings.seeds, *part.shape) for part in parts]
             for stack, part in zip(stacks, parts, strict=True):
                 stack[seed] = part
@@ -112,7 +112,7 @@ class Contest:
     def _unrolled(self, teacher: Tensor, data: ta.GLMData, monitor: ta.Monitor) -> Iterator[Row]:
         # The score of several units is a sum over many nodes, which autograd would store.
         net = ta.Unrolled(self._layer(), self.learners.depth, checkpoint=self.model.channel.k > 1)
-        net.to(data.F)
+        net.to(data.y)
         n = max(min(_UNROLLED_N, self.settings.n), round(1 / self.alpha))
         batch = max(round(_UNROLLED_SAMPLES / (self.alpha * max(n, _UNROLLED_N))), 1)
         net.fit(
@@ -140,7 +140,7 @@ class Contest:
         students = ta.Student(
             model, self.settings.n, k=learners.student_k, batch=(len(grid), seeds)
         )
-        students.to(data.F)
+        students.to(data.y)
         with torch.no_grad():  # every setting starts from the same weights
             start = students.weight[0].clone()
             students.weight[:] = start

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,10 @@ import theory
 import torchamp as ta
 from theory._results import THRESHOLD_NAMES
 from torchamp._glm import as_device
+from torchamp._matrices import matrix_shape
 from torchamp._parameters import as_choice, as_count, as_floats, as_number
+from torchamp._storage import require_room
+from torchamp.operators._compact import integer_type
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,13 +25,22 @@ class Settings:
     seeds: int
     device: str
     dtype: str
+    bits: int | None
     damping: float | None
     max_steps: int
     tol: float | None
 
     @property
     def placement(self) -> dict[str, Any]:
-        return {"device": self.device, "dtype": getattr(torch, self.dtype)}
+        return {"device": self.device, "dtype": getattr(torch, self.dtype), "bits": self.bits}
+
+    def require_room(self, matrices: int, options: str) -> None:
+        """For this many of the largest F, in each of the ranks that share the memory."""
+        device, shape = torch.device(self.device), matrix_shape(self.n, self.alphas[-1])
+        if device.type == "cpu":
+            matrices *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        storage = self.placement["dtype"] if self.bits is None else integer_type(self.bits)
+        require_room((matrices, *shape) if matrices > 1 else shape, storage, device, options)
 
 
 def checked_settings(model: ta.GLM, defaults: dict[str, Any], **given: Any) -> Settings:
@@ -45,6 +58,7 @@ def checked_settings(model: ta.GLM, defaults: dict[str, Any], **given: Any) -> S
         seeds=as_count("seeds", values["seeds"]),
         device=str(as_device(values["device"])),
         dtype=as_choice("dtype", dtype, ("float32", "float64")),
+        bits=values.get("bits"),
         damping=values["damping"],
         max_steps=as_count("max_steps", values["max_steps"]),
         tol=None if tol is None else as_number("tol", tol, "[0, inf)"),

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from torchamp.operators._sharded import from_each_rank
 from train._table import Row
 
 if TYPE_CHECKING:
@@ -30,15 +31,7 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
-        values = [value] * self.count
-        if self.count > 1:
-            try:
-                dist.all_gather_object(values, value)
-            except RuntimeError as error:
-                raise ConnectionError(
-                    "Another rank has stopped. Finished runs are saved; run the same command again."
-                ) from error
-        return values
+        return from_each_rank(value) if self.count > 1 else [value]
 
     def say(self, text: str) -> None:
         if self.is_first:
@@ -73,12 +66,12 @@ def run_sweep(
         for key in tqdm(mine, desc=title, unit="run", disable=not (ranks.is_first and mine)):
             fresh[key] = jobs[key]()
             output.save_run(key, fresh[key])
+        for found in ranks.gather(fresh):
+            done |= found
     except (KeyboardInterrupt, OSError):
         print(
             f"\nStopped. Finished runs are saved in {output.folder}, and the same command resumes.",
             file=sys.stderr,
         )
         raise
-    for found in ranks.gather(fresh):
-        done |= found
     return [row for key in jobs for row in done[key]]

@@ -1,7 +1,8 @@
 """Numba kernels for products with a dense F on the CPU.
 
 A product is bound by reading F, so each kernel streams it once, a few rows at a time, and serves up
-to four vectors from the same registers. Importing this module is slow; the operator does so late.
+to four vectors from the same registers. F may hold integers: sums take the vectors' dtype.
+Importing this module is slow; the operator does so late.
 """
 
 import threading
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._operators._score_table import ScoreTable
+from torchamp.operators._score_table import ScoreTable
 
 # Reordering sums lets the loops vectorise. NaN and inf keep their meaning.
 _MATH = {"reassoc", "contract", "nsz"}
@@ -32,7 +33,7 @@ def _kernel(function: Callable[..., None]) -> Any:
 
 def multiply(F: Tensor, vectors: Tensor) -> Tensor:
     """vectors @ F^T, for vectors of shape (count, N)."""
-    out = F.new_empty(len(vectors), _padded(len(F)))
+    out = vectors.new_empty(len(vectors), _padded(len(F)))
     _launch(_multiply, F, torch.arange(len(F), device=F.device), vectors, out)
     return out[:, : len(F)]
 
@@ -45,16 +46,22 @@ def multiply_transposed(F: Tensor, vectors: Tensor) -> Tensor:
 def combine_rows(F: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """weights @ F[rows], without gathering the rows."""
     weights = torch.nn.functional.pad(weights, (0, _padded(len(rows)) - len(rows)))
-    shares = F.new_zeros(_threads(), len(weights), F.shape[1])
+    shares = weights.new_zeros(_threads(), len(weights), F.shape[1])
     _launch(_combine_rows, F, rows, weights, shares)
     return shares.sum(0)
 
 
-def sweep(F: Tensor, a: Tensor, offset: Tensor, y: Tensor, table: ScoreTable) -> tuple[Tensor, ...]:
-    """In one read of F: omega = F a - offset, g, dg, F^T g, and the rows that the table skipped."""
-    out, shares = F.new_zeros(4, _padded(len(F))), F.new_zeros(_threads(), F.shape[1])
-    _launch(_sweep, F, torch.arange(len(F), device=F.device), a, offset, y, *table, out, shares)
-    omega, g, dg, skipped = out[:, : len(F)]
+def sweep(
+    F: Tensor, scales: Tensor, a: Tensor, offset: Tensor, y: Tensor, table: ScoreTable
+) -> tuple[Tensor, ...]:
+    """In one read of F: omega = F a - offset, g, dg, F^T g, and the rows that the table skipped.
+
+    Each row of F is taken times its entry of `scales`.
+    """
+    out, shares = a.new_zeros(5, _padded(len(F))), a.new_zeros(_threads(), F.shape[1])
+    rows = torch.arange(len(F), device=F.device)
+    _launch(_sweep, F, rows, scales, a, offset, y, *table, out, shares)
+    omega, g, dg, skipped, _ = out[:, : len(F)]
     return omega, g, dg, shares.sum(0), skipped.nonzero()[:, 0]
 
 
@@ -97,8 +104,9 @@ def _four_rows(F: Any, rows: Any, i: int) -> Any:
 
 
 @_inline
-def _column(four: Any, j: int) -> Any:
-    return four[0][j], four[1][j], four[2][j], four[3][j]
+def _column(four: Any, j: int, like: Any) -> Any:
+    real = like.dtype.type
+    return real(four[0][j]), real(four[1][j]), real(four[2][j]), real(four[3][j])
 
 
 @_inline
@@ -123,7 +131,7 @@ def _dot(w: Any, f: Any) -> float:
 
 @_kernel
 def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
-    tiled, zero = len(vectors) // 4 * 4, F.dtype.type(0)
+    tiled, zero = len(vectors) // 4 * 4, out.dtype.type(0)
     for thread in numba.prange(threads):
         first, stop = _share(len(rows), thread, threads)
         for i in range(first, stop, 4):
@@ -132,7 +140,7 @@ def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
                 x0, x1, x2, x3 = vectors[c], vectors[c + 1], vectors[c + 2], vectors[c + 3]
                 s0 = s1 = s2 = s3 = (zero, zero, zero, zero)
                 for j in range(F.shape[1]):
-                    f = _column(four, j)
+                    f = _column(four, j, out)
                     s0, s1 = _add_scaled(s0, f, x0[j]), _add_scaled(s1, f, x1[j])
                     s2, s3 = _add_scaled(s2, f, x2[j]), _add_scaled(s3, f, x3[j])
                 _store(out, c, i, s0)
@@ -143,14 +151,14 @@ def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
                 x0, x1 = vectors[tiled], vectors[tiled + 1]
                 s0 = s1 = (zero, zero, zero, zero)
                 for j in range(F.shape[1]):
-                    f = _column(four, j)
+                    f = _column(four, j, out)
                     s0, s1 = _add_scaled(s0, f, x0[j]), _add_scaled(s1, f, x1[j])
                 _store(out, tiled, i, s0)
                 _store(out, tiled + 1, i, s1)
             if len(vectors) % 2:
                 x0, s0 = vectors[-1], (zero, zero, zero, zero)
                 for j in range(F.shape[1]):
-                    s0 = _add_scaled(s0, _column(four, j), x0[j])
+                    s0 = _add_scaled(s0, _column(four, j, out), x0[j])
                 _store(out, len(vectors) - 1, i, s0)
 
 
@@ -167,7 +175,7 @@ def _combine_rows(threads: int, F: Any, rows: Any, weights: Any, shares: Any) ->
                 w0, w1 = _load(weights, c, i), _load(weights, c + 1, i)
                 w2, w3 = _load(weights, c + 2, i), _load(weights, c + 3, i)
                 for j in range(F.shape[1]):
-                    f = _column(four, j)
+                    f = _column(four, j, out)
                     o0[j] += _dot(w0, f)
                     o1[j] += _dot(w1, f)
                     o2[j] += _dot(w2, f)
@@ -176,13 +184,13 @@ def _combine_rows(threads: int, F: Any, rows: Any, weights: Any, shares: Any) ->
                 o0, o1 = out[tiled], out[tiled + 1]
                 w0, w1 = _load(weights, tiled, i), _load(weights, tiled + 1, i)
                 for j in range(F.shape[1]):
-                    f = _column(four, j)
+                    f = _column(four, j, out)
                     o0[j] += _dot(w0, f)
                     o1[j] += _dot(w1, f)
             if len(weights) % 2:
                 o0, w0 = out[-1], _load(weights, len(weights) - 1, i)
                 for j in range(F.shape[1]):
-                    o0[j] += _dot(w0, _column(four, j))
+                    o0[j] += _dot(w0, _column(four, j, out))
 
 
 @_inline
@@ -203,6 +211,7 @@ def _sweep(
     threads: int,
     F: Any,
     rows: Any,
+    scales: Any,
     a: Any,
     offset: Any,
     y: Any,
@@ -215,19 +224,19 @@ def _sweep(
     shares: Any,
 ) -> None:
     for thread in numba.prange(threads):
-        omega, g, dg, skipped = out[0], out[1], out[2], out[3]
+        omega, g, dg, skipped, weights = out[0], out[1], out[2], out[3], out[4]
         first, stop = _share(len(rows), thread, threads)
-        share, zero = shares[thread], F.dtype.type(0)
+        share, zero = shares[thread], out.dtype.type(0)
         for i in range(first, stop, 8):
             upper, lower = _four_rows(F, rows, i), _four_rows(F, rows, i + 4)
             s0 = s1 = (zero, zero, zero, zero)
             for j in range(len(a)):
-                s0 = _add_scaled(s0, _column(upper, j), a[j])
-                s1 = _add_scaled(s1, _column(lower, j), a[j])
+                s0 = _add_scaled(s0, _column(upper, j, out), a[j])
+                s1 = _add_scaled(s1, _column(lower, j, out), a[j])
             _store(out, 0, i, s0)
             _store(out, 0, i + 4, s1)
             for row in range(i, min(i + 8, len(rows))):
-                omega[row] -= offset[row]
+                omega[row] = scales[row] * omega[row] - offset[row]
                 x = np.float64(omega[row]) - (0.0 if len(labels) else y[row])
                 curve = 0
                 while curve < len(labels) - 1 and np.float32(labels[curve]) != y[row]:
@@ -235,8 +244,9 @@ def _sweep(
                 k = np.searchsorted(knots, x)
                 if trusted[curve, k]:
                     g[row], dg[row] = _interpolate(knots, values[curve], slopes[curve], k, x)
+                    weights[row] = scales[row] * g[row]
                 else:
                     skipped[row] = 1
-            w0, w1 = _load(out, 1, i), _load(out, 1, i + 4)
+            w0, w1 = _load(out, 4, i), _load(out, 4, i + 4)
             for j in range(len(a)):
-                share[j] += _dot(w0, _column(upper, j)) + _dot(w1, _column(lower, j))
+                share[j] += _dot(w0, _column(upper, j, out)) + _dot(w1, _column(lower, j, out))

@@ -1,0 +1,124 @@
+"""F as a layer sees it: two products, and one sweep that may fuse them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchamp._units import Units
+from torchamp.channels import Channel
+from torchamp.operators._base import Operator
+from torchamp.operators._dense import as_operator
+from torchamp.operators._score_table import tabulate
+
+
+class Sweep(NamedTuple):
+    score: Tensor  # g, for this process's rows
+    field: Tensor  # F^T g
+    curvature: Tensor  # -mean dg
+    power: Tensor  # mean g g^T
+
+
+class Products:
+    """F of shape (*batch, M, N). Vectors may have more batch axes in front, which share it."""
+
+    def __init__(self, F: Tensor | Operator, units: Units, backend: str = "auto") -> None:
+        self.F, self.units, self.backend = as_operator(F), units, backend
+        self.m, self.n = self.F.shape[-2:]
+
+    def multiply(self, a: Tensor) -> Tensor:
+        """F a."""
+        return self._product(a, transpose=False)
+
+    def multiply_transposed(self, g: Tensor) -> Tensor:
+        """F^T g."""
+        return self._product(g, transpose=True)
+
+    def multiply_squared(self, variances: Tensor) -> Tensor:
+        """(F * F) v, for a variance or covariance in each of N rows."""
+        units, axes = self.units, 2 * len(self.units.shape)
+        columns = variances.reshape(*variances.shape[: variances.dim() - axes], -1)
+        product = self._on_columns(columns, transpose=False, squared=True)
+        return product.reshape((*product.shape[:-1], *units.shape, *units.shape))
+
+    def own(self, whole: Tensor) -> Tensor:
+        """The vectors of this process's rows."""
+        return self.F._own(whole, -1 - len(self.units.shape))
+
+    def whole(self, own: Tensor) -> Tensor:
+        return self.F._whole(own, -1 - len(self.units.shape))
+
+    def mean_square(self, own: Tensor) -> Tensor:
+        """Over the rows of all processes."""
+        share = self.F._local.shape[-2] / self.m
+        return self.F._summed(share * self.units.mean_square(own))[0]
+
+    def sweep(
+        self,
+        a: Tensor,
+        offset: Tensor,
+        channel: Channel,
+        y: Tensor,
+        V: Tensor,
+        scale: Tensor,
+        backward: Tensor | None = None,
+    ) -> Sweep:
+        """g, dg = channel.score(y, F a - offset, V), and all that a step needs of them.
+
+        `offset` and `y` cover this process's rows. `scale` is N times the variance of the entries.
+        A `backward` matrix takes the place of F in the second product.
+        """
+        units, local = self.units, Products(self.F._local, self.units, self.backend)
+        fused = local._one_pass(a, offset, channel, y, V, scale) if backward is None else None
+        if fused is None:
+            g, dg = channel.score(y, local.multiply(a) - offset, V)
+            second = local if backward is None else Products(backward.to(y), units, self.backend)
+            field = second.multiply_transposed(g)
+        else:
+            g, dg, field = fused
+        share = local.m / self.m
+        return Sweep(
+            g, *self.F._summed(field, -share * units.average(dg), share * units.gram(g, g))
+        )
+
+    def _one_pass(
+        self, a: Tensor, offset: Tensor, channel: Channel, y: Tensor, V: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """g, dg and F^T g in one read of F, where that can be done.
+
+        A row's score depends on that row alone. So, given a table of the score, a kernel can add
+        the row's share of F^T g while the row is still in the cache.
+        """
+        is_single = a.dim() == 1 and a.dtype == torch.float32
+        stored = self.F._for_kernels(self.backend, a, offset, y, V) if is_single else None
+        if stored is None:
+            return None
+        reach = 6 * (scale * a.square().mean()).sqrt() + offset.abs().max()
+        if (table := tabulate(channel, V, reach.item())) is None:
+            return None
+        from torchamp.operators import _kernels
+
+        values, scales = stored
+        omega, g, dg, field, skipped = _kernels.sweep(values, scales, a, offset, y, table)
+        if len(skipped):  # where the table is not accurate, read the rows again
+            g[skipped], dg[skipped] = channel.score(y[skipped], omega[skipped], V)
+            field += _kernels.combine_rows(values, skipped, (scales * g)[None, skipped])[0]
+        return g, dg, field
+
+    def _product(self, vectors: Tensor, transpose: bool) -> Tensor:
+        return self.units.vectors(self._on_columns(self.units.columns(vectors), transpose))
+
+    def _on_columns(self, columns: Tensor, transpose: bool, squared: bool = False) -> Tensor:
+        rows = columns.mT
+        # Vectors that share a matrix become more rows, so that it is read once for them all.
+        own = len(self.F.shape) - 2
+        sharing = tuple(range(rows.dim() - 2 - own))
+        folded = tuple(own + axis for axis in sharing)
+        rows = rows.movedim(sharing, folded)
+        shape = rows.shape[:-1]
+        rows = rows.flatten(own, -2).contiguous()
+        if squared:
+            product = self.F._squared_times(rows, transpose)
+        else:
+            product = self.F._times(rows, transpose, self.backend)
+        return product.reshape(*shape, product.shape[-1]).movedim(folded, sharing).mT

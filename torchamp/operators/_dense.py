@@ -1,0 +1,88 @@
+"""A stored F, served by compiled kernels where they pay and by plain torch elsewhere."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchamp._precision import full_precision
+from torchamp._tensors import as_inputs
+from torchamp.operators._base import Operator, is_recorded
+
+# Below this many entries a whole run takes less time than loading the kernels.
+_LARGE = 2**24
+# Beyond this many vectors the BLAS, which also blocks for the cache, is the faster.
+_MOST_VECTORS = 64
+# A block should stay in a CPU's cache, and keep a GPU busy for longer than a launch takes.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**24
+
+
+class Dense(Operator):
+    """Products take the dtype of their vectors. Entries of another are converted as they go."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.shape, self.dtype, self.device = values.shape, values.dtype, values.device
+
+    def to(self, *args: Any, **kwargs: Any) -> "Dense":
+        return Dense(as_inputs("F", self.values.to(*args, **kwargs)))
+
+    def _times(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
+        F = self.values
+        if self._is_compiled(backend, rows) and rows.shape[-2] <= _MOST_VECTORS:
+            from torchamp.operators import _kernels
+
+            kernel = _kernels.multiply_transposed if transpose else _kernels.multiply
+            pairs = zip(
+                F.reshape(-1, *F.shape[-2:]), rows.reshape(-1, *rows.shape[-2:]), strict=True
+            )
+            product = torch.stack([kernel(matrix, operand) for matrix, operand in pairs])
+            return product.view(*rows.shape[:-1], -1)
+        if F.dtype != rows.dtype:
+            return self._by_blocks(rows, transpose, squared=False)
+        with full_precision(rows):
+            return rows @ (F if transpose else F.mT)
+
+    def _squared_times(self, rows: Tensor, transpose: bool) -> Tensor:
+        return self._by_blocks(rows, transpose, squared=True)
+
+    def _row_squares(self) -> Tensor:
+        return torch.linalg.vector_norm(self.values, dim=-1).square()
+
+    def _for_kernels(self, backend: str, *operands: Tensor) -> tuple[Tensor, Tensor] | None:
+        if not self._is_compiled(backend, *operands):
+            return None
+        return self.values, operands[0].new_ones(self.shape[-2])
+
+    def _by_blocks(self, rows: Tensor, transpose: bool, squared: bool) -> Tensor:
+        # Allocated first: small results kept between large temporaries would fragment the heap.
+        out = rows.new_zeros(*rows.shape[:-1], self.shape[-1 if transpose else -2])
+        with full_precision(rows):
+            for span in row_blocks(self.values):
+                block = self.values[..., span, :].to(rows.dtype)
+                block = block.square() if squared else block
+                if transpose:
+                    out += rows[..., span] @ block
+                else:
+                    out[..., span] = rows @ block.mT
+        return out
+
+    def _is_compiled(self, backend: str, *operands: Tensor) -> bool:
+        F = self.values
+        wanted = backend == "numba" or (backend == "auto" and F.shape[-2:].numel() >= _LARGE)
+        return (
+            wanted
+            and F.device.type == "cpu"
+            and F[(0,) * (F.dim() - 2)].is_contiguous()
+            and not is_recorded(F, *operands)
+        )
+
+
+def as_operator(F: Tensor | Operator) -> Operator:
+    return F if isinstance(F, Operator) else Dense(F)
+
+
+def row_blocks(F: Tensor) -> list[slice]:
+    m, entries = F.shape[-2], _CPU_BLOCK if F.device.type == "cpu" else _DEVICE_BLOCK
+    rows = max(entries * m // max(F.numel(), 1), 1)
+    return [slice(first, first + rows) for first in range(0, m, rows)]
