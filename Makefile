@@ -4,13 +4,16 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint notebooks benchmark gpu install
+.PHONY: demo test slow lint notebooks benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/torchamp curve binary-perceptron --n 4000
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2
+
+slow: $(READY)
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

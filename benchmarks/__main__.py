@@ -6,7 +6,18 @@ import platform
 
 import torch
 
-from benchmarks import committee, compact, gpu, learning, replica, scaling, second_method, step
+from benchmarks import (
+    committee,
+    compact,
+    fourier,
+    gpu,
+    learning,
+    regression,
+    replica,
+    scaling,
+    second_method,
+    step,
+)
 
 SUITES = {
     "step": step.run,
@@ -19,6 +30,9 @@ SUITES = {
     "compact": compact.run,
     "large": compact.run_large,
     "gpu": gpu.run,
+    "regression": regression.run,
+    "tables": regression.run_tables,
+    "fourier": fourier.run,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 import torchamp as ta
+from torchamp._solver import Layer
 
 
 def seconds(function: Callable[[], object], repeats: int = 7) -> float:
@@ -25,7 +26,7 @@ def in_reads(function: Callable[[], object], data: ta.GLMData, repeats: int = 9)
     return ratio(function, data.F.sum, repeats)
 
 
-def stepper(layer: ta.GAMP, data: ta.GLMData) -> Callable[[], object]:
+def stepper(layer: Layer, data: object) -> Callable[[], object]:
     """One whole step, from a state a few steps into the run."""
     state = layer.init(data)
     for _ in range(3):

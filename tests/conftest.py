@@ -1,10 +1,29 @@
 import os
+import sys
 
+import pytest
 import torch
 from hypothesis import settings
+
+from train import _cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def torchamp(monkeypatch, capsys, tmp_path):
+    """Run the command in an empty folder, and return its exit code and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["torchamp", *" ".join(arguments).split()])
+        with pytest.raises(SystemExit) as stopped:
+            _cli.main()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    return run

@@ -49,6 +49,12 @@ def warned(data):
         return ta.solve(ta.GAMP(BINARY), data, max_steps=6).mean, str(caught[0].message)
 
 
+def remedied(data):
+    model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign(flip=0.1))
+    layer = ta.EM(ta.GAMP(model, centre=True, variances="coordinate"))
+    return ta.solve(layer, data, max_steps=6, tol=0).mean
+
+
 @torch.no_grad()
 def denoised(data):
     return ta.Unrolled(ta.GAMP(BINARY, damping=0.2), 3, denoiser=torch.nn.Tanh())(data)
@@ -80,6 +86,7 @@ def main(folder, rank):
     whole, rows = uneven_problem(), slice(1, None) if rank else slice(1)
     data = ta.GLMData(Sharded(whole.F[rows].numpy()), whole.y[rows])
     found["uneven"], found["denoised"] = warned(data), denoised(data)
+    found["remedied"] = remedied(data)
     torch.manual_seed(rank)
     found["unseeded"] = BINARY.sample(50, 1.0, sharded=True)[0]
     found["refusals"] = [

@@ -5,6 +5,7 @@ import torch
 
 import torchamp as ta
 from torchamp import channels, operators, priors
+from torchamp.operators._real_parts import RealParts
 
 
 def probit(y, z):
@@ -38,6 +39,7 @@ PRIORS = [
     priors.GaussianMixture([-1, 0.5], [0.2, 0.05], [0.4, 0.6]),
     priors.Laplace(0.7),
 ]
+COMPLEX_PRIORS = [priors.ComplexGaussian(2.0), priors.ComplexGaussBernoulli(0.3)]
 SCALAR_CHANNELS = [
     channels.Sign(),
     channels.Sign(noise=0.2, flip=0.05),
@@ -72,12 +74,44 @@ MODELS = [
     *(ta.GLM(prior, ta.channels.Sign(noise=0.1)) for prior in PRIORS),
     *(ta.GLM(ta.priors.Gaussian(), channel) for channel in CHANNELS),
     *(ta.GLM(prior, ta.channels.Committee(2)) for prior in PRIORS[1:-1]),
+    ta.GLM(COMPLEX_PRIORS[0], channels.Abs()),
+    ta.GLM(COMPLEX_PRIORS[0], channels.Abs(0.05)),
+    ta.GLM(COMPLEX_PRIORS[1], channels.Linear(0.1)),
+    ta.GLM(priors.Sections(2), channels.Linear(0.3)),
 ]
+SCALAR_MODELS = [model for model in MODELS if model.channel.k == 1]
+# Each makes a layer, other than plain GAMP, from a scalar model.
+LAYERS = {
+    "coordinate": lambda model, **options: ta.GAMP(model, variances="coordinate", **options),
+    "centred": lambda model, **options: ta.GAMP(model, centre=True, **options),
+    "VAMP": ta.VAMP,
+    "VAMP by CG": lambda model, **options: ta.VAMP(model, solver="cg", **options),
+    "EM": lambda model, **options: ta.EM(ta.GAMP(model, **options)),
+    "EM on VAMP": lambda model, **options: ta.EM(ta.VAMP(model, **options)),
+}
 each_model = pytest.mark.parametrize("model", MODELS, ids=lambda m: f"{m.prior}-{m.channel}")
-# Each makes an operator like a given tensor. Sharded needs ranks, and so is in test_ranks.py.
+
+
+def first_rows(F):
+    return torch.arange(F.shape[-1]) < F.shape[-2]
+
+
+def by_functions(F):
+    F = F.double()
+    return operators.Custom(lambda x: x @ F.to(x).T, lambda y: y @ F.to(y), F.shape, dtype=F.dtype)
+
+
+# Each makes an operator from a wide tensor. Sharded needs ranks, and so is in test_ranks.py.
 OPERATORS = {
     "8 bits": lambda F: operators.Compact(F, 8),
     "16 bits": lambda F: operators.Compact(F, 16),
+    "standardised": lambda F: operators.Standardised(F + 0.2),
+    "sparse": lambda F: operators.Sparse((F * (F.abs() > 0.5 * F.std())).to_sparse()),
+    "custom": by_functions,
+    "Fourier": lambda F: operators.Fourier(first_rows(F), scramble=0),
+    "real parts": lambda F: RealParts(operators.Fourier(first_rows(F), scramble=0)),
+    "cosine": lambda F: operators.Cosine(first_rows(F), scramble=0),
+    "Hadamard": lambda F: operators.Hadamard(first_rows(F), scramble=0),
 }
 
 each_operator = pytest.mark.parametrize("build", OPERATORS.values(), ids=OPERATORS)

@@ -1,30 +1,13 @@
 """The `torchamp` command, as a user runs it."""
 
 import json
-import sys
 
 import pandas as pd
 import pytest
 from matplotlib.image import imread
 
 from tests.events import read_scalars
-from train import _cli
 from train._presets import PRESETS
-
-
-@pytest.fixture
-def torchamp(monkeypatch, capsys, tmp_path):
-    """Run the command in an empty folder, and return its exit code and all that it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["torchamp", *" ".join(arguments).split()])
-        with pytest.raises(SystemExit) as stopped:
-            _cli.main()
-        return stopped.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -64,7 +47,9 @@ def test_curve_writes_its_table_figure_and_events(torchamp, tmp_path):
     assert "alpha=2/overlap" in read_scalars("here/tensorboard/amp")
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "preset", [pytest.param(p, marks=[pytest.mark.slow] * ("soft" in p)) for p in PRESETS]
+)
 def test_every_preset_draws_a_curve(torchamp, preset):
     assert torchamp("curve", preset, "--n 60 --alphas 0.5,2 --seeds 1 --max-steps 5")[0] == 0
     assert pd.read_csv(f"runs/{preset}/results.csv").label_mse.notna().all()

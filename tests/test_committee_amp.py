@@ -18,6 +18,7 @@ def on_diagonal(overlap):
     return overlap.diagonal(0, -2, -1).mean(-1)
 
 
+@pytest.mark.slow
 def test_two_gaussian_units_specialise_and_predict_as_theory_says():
     n, seeds, found = 2000, 8, []
     F = torch.randn(5000, n, generator=seeded()) / n**0.5
@@ -44,6 +45,7 @@ def test_two_binary_units_are_recovered_and_stay_so():
         assert torch.equal(ta.metrics.align(model, result.mean, teacher), teacher)
 
 
+@pytest.mark.slow
 def test_three_units_stay_on_the_plateau_and_then_leave_it():
     teacher, data = THREE.sample(1000, 25.0, 0)
     early = ta.solve(ta.GAMP(THREE), ta.GLMData(data.F[:6000], data.y[:6000]))

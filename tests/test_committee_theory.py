@@ -29,8 +29,8 @@ def digits(text):
         (BINARY, {"it": "1.54609", "algorithmic": "1.97706", "instability": "1.58932"}),
         (GLM(Gaussian(), Parity(2)), {"instability": "2.46740"}),
         (GAUSSIAN[3], {"instability": "19.23"}),
-        (GAUSSIAN[5], {"instability": "61.1"}),
-        (GAUSSIAN[9], {"instability": "223"}),
+        pytest.param(GAUSSIAN[5], {"instability": "61.1"}, marks=pytest.mark.slow),
+        pytest.param(GAUSSIAN[9], {"instability": "223"}, marks=pytest.mark.slow),
         (theory.LargeCommittee(), {"it": "7.68022", "algorithmic": None, "spinodal": "7.16924"}),
     ],
     ids=["2", "binary", "parity", "3", "5", "9", "large"],
@@ -110,6 +110,7 @@ def test_hard_phase_of_three_units():
     ],
     ids=["2", "binary", "biased", "ternary", "parity", "3", "soft"],
 )
+@pytest.mark.slow
 def test_iterating_ends_on_the_curve_at_a_maximum_of_the_landscape(model, alpha, tolerance):
     end, run = theory.amp_limit(model, alpha), theory.state_evolution(model, alpha, 200)
     np.testing.assert_allclose(run.overlap[-1], end.overlap, atol=tolerance)
@@ -125,6 +126,7 @@ def test_binary_weights_are_recovered():
     assert theory.state_evolution(BINARY, 2.4, 60).mse[-1] == 0
 
 
+@pytest.mark.slow
 def test_a_plateau_that_folds_back_before_it_turns_unstable():
     model = GLM(Rademacher(), SoftCommittee(2))
     t = theory.thresholds(model)

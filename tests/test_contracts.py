@@ -14,6 +14,7 @@ import torchamp as ta
 from tests.guards import OneDevice, StaysOnDevice
 from tests.parts import (
     CHANNELS,
+    COMPLEX_PRIORS,
     PRIORS,
     each_channel,
     each_dtype,
@@ -32,7 +33,9 @@ def unroll(layer, data, steps):
     return state
 
 
-@pytest.mark.parametrize("part", PRIORS + CHANNELS, ids=repr)
+@pytest.mark.parametrize(
+    "part", [*PRIORS, *COMPLEX_PRIORS, ta.priors.Sections(4), *CHANNELS], ids=repr
+)
 def test_identities(part):
     ta.checks.check_derivatives(part, tolerance=None if _is_on_a_lattice(part) else 1e-6)
     assert max(ta.checks.check_nishimori(part).values()) < 5
@@ -111,8 +114,8 @@ def test_step_keeps_device_and_dtype_without_host_syncs(model, dtype):
     state = layer(layer.init(data), data)  # the first step places the constants
     with StaysOnDevice():
         state = layer(state, data)
-        state.mean.sum().backward()
-    assert (state.mean.dtype, state.variance.dtype) == (dtype, dtype)
+        state.mean.real.sum().backward()
+    assert (state.mean.dtype, state.variance.dtype) == (data.F.dtype, dtype)
     assert state.mean.is_meta
     assert data.F.grad.shape == data.F.shape
 
@@ -125,7 +128,7 @@ def test_an_untrained_net_is_amp_on_any_device(model):
     assert_close(net(data), ta.solve(layer, data, max_steps=2, tol=0).mean)
     net, data = net.to("meta"), data.to("meta")
     with OneDevice():
-        net(data).sum().backward()
+        net(data).real.sum().backward()
     assert net.layers[1].onsager.grad.is_meta
 
 

@@ -1,7 +1,6 @@
 """Bad input is refused with its cause, and a failed run says so."""
 
 import math
-import warnings
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import scipy.sparse
 import torch
 
 import torchamp as ta
-from tests.parts import probit, seeded
+from tests.parts import probit
 from torchamp.channels import Abs, Custom, Door, Linear, Logistic, ReLU, Sign
 from torchamp.priors import Discrete, GaussBernoulli, Gaussian, GaussianMixture, Laplace, Rademacher
 
@@ -36,9 +35,9 @@ BAD_INPUT = {
     r"y must have shape \(50,\)": lambda: ta.GLMData(F.T, Y),
     r"y must have shape \(1, 100\)": lambda: ta.GLMData(F[None], Y),
     "no empty axis": lambda: ta.GLMData(F[:0], Y[:0]),
-    "complex": lambda: ta.GLMData(F.cfloat(), Y),
-    "toarray": lambda: ta.GLMData(scipy.sparse.csr_matrix(F), Y),
-    "to_dense": lambda: ta.GLMData(F.to_sparse(), Y),
+    "data are complex": lambda: ta.solve(ta.GAMP(PERCEPTRON), ta.GLMData(F.cfloat(), Y)),
+    "toarray": lambda: ta.GLMData(F, scipy.sparse.csr_matrix(Y)),
+    "to_dense": lambda: ta.GLMData(F, Y.to_sparse()),
     "masked": lambda: ta.GLMData(F, np.ma.masked_less(Y.numpy(), 0)),
     "must hold numbers": lambda: ta.GLMData(F, ["yes"] * 100),
     "too coarse": lambda: ta.GLMData(F.half(), Y),
@@ -115,62 +114,6 @@ def test_one_wrong_label_is_noticed_and_a_flip_rate_mends_it(seed):
         assert ta.solve(ta.GAMP(PERCEPTRON), data).status is not ta.Status.CONVERGED
     mended = ta.solve(ta.GAMP(ta.GLM(Rademacher(), Sign(flip=0.01))), data)
     assert torch.equal(mended.mean.sign(), teacher)
-
-
-def conditioned(F, number):
-    U, S, Vh = torch.linalg.svd(F, full_matrices=False)
-    F = U * torch.logspace(0, -math.log10(number), len(S)) @ Vh
-    return F * len(F) ** 0.5 / F.norm()
-
-
-MATRICES = {
-    "mean": lambda F: F + 0.1 / F.shape[1] ** 0.5,
-    "large mean": lambda F: F + 3 / F.shape[1] ** 0.5,
-    "condition 5": lambda F: conditioned(F, 5),
-    "condition 20": lambda F: conditioned(F, 20),
-    "condition 100": lambda F: conditioned(F, 100),
-    "column scales": lambda F: F * torch.logspace(-1, 1, F.shape[1]),
-    "row scales": lambda F: F * torch.logspace(-1, 1, len(F))[:, None],
-    "zero row": lambda F: altered(F, 3, 0),
-    "zero column": lambda F: altered(F, (..., 3), 0),
-    "constant column": lambda F: altered(F, (..., 3), 1),
-}
-
-
-@pytest.mark.parametrize("damping", [None, 0])
-@pytest.mark.parametrize("kind", MATRICES)
-@pytest.mark.parametrize(
-    ("model", "alpha"),
-    [(PERCEPTRON, 2.5), (ta.GLM(GaussBernoulli(0.1), Linear(1e-4)), 0.5)],
-    ids=["perceptron", "sparse"],
-)
-def test_a_hard_matrix_gives_a_right_answer_or_says_that_it_failed(model, alpha, kind, damping):
-    teacher, data = model.sample(500, alpha, 0)
-    F = MATRICES[kind](data.F)
-    data = ta.GLMData(F, model.channel.sample(F @ teacher, seeded()))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = ta.solve(ta.GAMP(model, damping=damping), data, max_steps=200)
-    assert result.mean.isfinite().all()
-    assert result.variance.isfinite().all()
-    if result.status is ta.Status.CONVERGED:
-        assert not caught
-        assert ta.metrics.mse(model, result.mean, teacher) < 1e-4
-    else:
-        assert [w.category for w in caught] == [ta.ConvergenceWarning]
-        assert result.status.name in str(caught[0].message)
-
-
-@pytest.mark.parametrize(
-    ("kind", "remedy"),
-    [("large mean", "centre"), ("condition 100", "whiten"), ("column scales", "normalise")],
-)
-def test_the_warning_names_what_is_wrong_with_the_matrix(kind, remedy):
-    model = ta.GLM(Gaussian(), Linear(0.1))
-    teacher, data = model.sample(300, 1.5, 0)
-    F = MATRICES[kind](data.F)
-    with pytest.warns(ta.ConvergenceWarning, match=remedy):
-        ta.solve(ta.GAMP(model), ta.GLMData(F, F @ teacher), max_steps=100)
 
 
 def test_checks_catch_wrong_formulas_and_samplers():

@@ -36,7 +36,7 @@ def test_sweep_matches_float64_even_for_outlying_rows(channel, V):
     F[5] *= 300
     a = teacher + V.sqrt() * torch.randn(67, generator=seeded())
     offset = 0.1 * V.sqrt() * torch.randn(len(F), generator=seeded(1))
-    g, dg, field = Products(F, Units(), "numba")._one_pass(
+    _, g, dg, field = Products(F, Units(), "numba")._one_pass(
         a, offset, channel, data.y, V, torch.ones(())
     )
     expected = channel.score(data.y.double(), F.double() @ a.double() - offset, V.double())

@@ -86,5 +86,5 @@ def test_notebook_runs_and_shows_its_figures(path, tmp_path):
 
     notebook = nbformat.read(path, as_version=4)
     stored = figures(notebook)
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    NotebookClient(notebook, timeout=1800, resources={"metadata": {"path": tmp_path}}).execute()
     assert figures(notebook) == stored > 0

@@ -71,6 +71,7 @@ def test_the_users_own_uneven_shards_get_the_same_run_and_warning(ranks):
     for rank in ranks:
         assert_close(rank["uneven"][0], mean)
         assert rank["uneven"][1] == warning
+        assert_close(rank["remedied"], one_rank.remedied(one_rank.uneven_problem()))
         assert_close(rank["denoised"], one_rank.denoised(one_rank.uneven_problem()))
 
 

@@ -200,6 +200,7 @@ def test_a_net_that_was_not_told_the_prior_needs_ten_layers():
     assert learning.decibels(net, *problem) < -35
 
 
+@pytest.mark.slow
 def test_a_wrong_sparsity_and_noise_are_learned():
     layer, problem = ta.GAMP(learning.WRONG), learning.sparse_problem(0, 300)
     net = ta.Unrolled(layer, 10, learn=["prior.density", "channel.noise"], tied=True)

@@ -9,6 +9,7 @@
 
 from theory._convex_students import convex_student
 from theory._large_committee import LargeCommittee
+from theory._lasso import donoho_tanner
 from theory._predictions import (
     amp_limit,
     bayes_optimal,
@@ -30,6 +31,7 @@ __all__ = [
     "amp_limit",
     "bayes_optimal",
     "convex_student",
+    "donoho_tanner",
     "fixed_points",
     "free_entropy",
     "phase_diagram",

@@ -8,7 +8,6 @@ import torch
 
 from theory._interpolant import Interpolant
 from theory._label_averages import LabelAverages
-from torchamp.channels import Channel
 
 # Below this relative V, omega cannot be told from a kink to eight digits.
 _SMALLEST_VARIANCE = 1e-16
@@ -28,8 +27,8 @@ class ChannelSide:
             that jumps, and 1 for noiseless continuous labels.
     """
 
-    def __init__(self, channel: Channel, rho: float) -> None:
-        self.averages, self._rho = LabelAverages(channel), rho
+    def __init__(self, averages: LabelAverages, rho: float) -> None:
+        self.averages, self._rho, channel = averages, rho, averages.channel
         m = torch.tensor([0.0, 0.9 * rho], dtype=torch.float64)
         first, later = self.averages.fisher_and_entropy(m, rho - m)[0].tolist()
         if later * rho < 1e-20:

@@ -53,6 +53,8 @@ def convex_student(
     >>> round(convex_student(model, 2.0, "square").weight_decay, 3)
     0.5
     """
+    if as_model(model).prior._is_complex:
+        raise NotImplementedError(f"Students are real, and {model.prior} is complex.")
     alphas = as_alphas(alpha)
     as_number("alpha", alphas.min(), "(0, inf)")
     if weight_decay is not None:

@@ -35,7 +35,7 @@ def fingerprint(model: GLM) -> list[float]:
     channel = model.channel
     omega, V = channel._probe_fields(4)[:, None], channel._units.identity(x[:, 0])
     parts = (
-        *model.prior.denoise(x, x.flip(0)),
+        *model.prior.denoise(x, x.flip(0).expand(-1, model.prior._whole_size(1))),
         channel.log_partition(channel._probe_labels(), omega, V),
     )
     return torch.cat([part.flatten() for part in parts]).nan_to_num().tolist()

@@ -10,6 +10,7 @@ from torch import Tensor
 from theory._quadrature import both_sides, integrate
 from torchamp._normal import LOG_SQRT_2PI
 from torchamp._parameters import FLOAT64, as_float, constant
+from torchamp._units import squared_modulus
 from torchamp.channels import Channel, Linear
 from torchamp.channels._additive import Additive, Rectifier
 from torchamp.channels._continuous import label_edges
@@ -65,7 +66,7 @@ class LabelAverages:
             log_z, g, dg = channel._evidence(y, omega[owner], V[owner])
             possible = log_z > -700
             evidence = Evidence(*(torch.where(possible, part, 0) for part in (log_z, g, dg)))
-            return log_z.exp() * torch.stack([torch.ones_like(g), *terms(evidence)])
+            return log_z.exp() * torch.stack([torch.ones_like(log_z), *terms(evidence)])
 
         if channel.labels is not None:
             sums = weighted(constant(channel.labels, omega), slice(None)).sum(-1)
@@ -80,7 +81,7 @@ class LabelAverages:
         """E g^2, which is 2 Phi_out'(m), and Phi_out(m) = E ln Z_out."""
 
         def given_field(omega: Tensor, V: Tensor) -> Tensor:
-            return self.over_labels(lambda e: [e.g.square(), e.log_z], omega, V)
+            return self.over_labels(lambda e: [squared_modulus(e.g), e.log_z], omega, V)
 
         fisher, phi = self.over_field(given_field, m, V, negligible=1e-20)
         return fisher, phi - (self._log_mass or 0.0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from theory._channel_side import ChannelSide
 from theory._curves import monotone_segments
+from theory._label_averages import LabelAverages
 from theory._landscape import Arc, Landscape, Points, arcs_along
 from torchamp._parameters import as_number
 from torchamp.channels import Sign
@@ -41,7 +42,7 @@ class _LargeLandscape(Landscape):
     """Parametrised by t = ln(q / (1 - q)), the logarithm of the conjugate overlap."""
 
     def __init__(self) -> None:
-        self._sign = ChannelSide(Sign(), 1.0)
+        self._sign = ChannelSide(LabelAverages(Sign()), 1.0)
         segments = monotone_segments(self._log_alpha, np.arange(-20, 60, 0.05), 1e-7)
         plateau = Arc(0.0, math.inf, lambda alpha: self._points(alpha, 0 * alpha))
         specialised = arcs_along(

@@ -11,6 +11,7 @@ from theory._arguments import as_alpha, as_alphas, as_array
 from theory._dispatch import landscape_of
 from theory._landscape import Landscape, Points, choose
 from theory._results import Branch, Prediction, shaped, standard_error
+from theory._vamp import vamp_evolution
 from torchamp._parameters import as_count
 
 
@@ -42,12 +43,14 @@ def amp_limit(model: Any, alpha: Any) -> Prediction:
 
 @torch.no_grad()
 def state_evolution(
-    model: Any, alpha: float, steps: int = 20, *, overlap: Any = None
+    model: Any, alpha: float, steps: int = 20, *, overlap: Any = None, singular_values: Any = None
 ) -> Prediction:
     """Undamped AMP after each of `steps` steps of mh = 2 alpha Phi_out'(m), m = 2 Phi_X'(mh).
 
     It starts from `overlap`, or by default from where `GAMP(model)` starts. A symmetric fixed point
     is left by a nudge: 1e-6 of overlap, or 1e-3 between hidden units.
+
+    Given the `singular_values` of F, it follows `VAMP` instead, and has no `free_entropy`.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(noise=0.0))
@@ -55,6 +58,8 @@ def state_evolution(
     array([0.5   , 0.3333, 0.25  ])
     """
     alpha, steps = as_alpha(alpha), as_count("steps", steps)
+    if singular_values is not None:
+        return vamp_evolution(model, alpha, steps, overlap, singular_values)
     alphas = np.full(steps, alpha)
     fields = _fields(
         landscape_of(model), alphas, (steps,), lambda of: of.evolve(alpha, steps, overlap)

@@ -32,13 +32,13 @@ class PriorSide:
         self._centres, self._spreads = torch.tensor(prior._landmarks(), dtype=torch.float64).T
         self.is_discrete = not self._spreads.any()
         if self.is_discrete:
-            self._gap = float(self._centres.unique().diff().min())
+            self._gap = self._smallest_gap()
             self._largest = (_RESOLVED / self._gap) ** 2
         else:
             self._largest = prior._largest_precision / self.variance
 
         stop = math.log1p(self._largest * self.variance)
-        edges = [edge for edge in (0, 1, 2.5, 5, 9, 15, 24) if edge < stop - 0.5]
+        edges = [0, *(edge for edge in (1, 2.5, 5, 9, 15, 24) if edge < stop - 0.5)]
         tolerance = 1e-10 if prior._largest_precision > 1e12 else 1e-8
         self._table = Interpolant(self._tabulate, [*edges, stop], tolerance)
 
@@ -58,6 +58,9 @@ class PriorSide:
         log_mse = math.log(self.variance) - np.logaddexp(0, log_odds)
         return Denoised(self.mean**2 + learned, log_mse, np.where(mh > 0, information, 0))
 
+    def _smallest_gap(self) -> float:
+        return float(self._centres.unique().diff().min())
+
     def _tabulate(self, x: np.ndarray) -> np.ndarray:
         """At x = ln(1 + mh variance): ln gain, where 1 / mse = 1 / variance + gain mh.
 
@@ -65,6 +68,11 @@ class PriorSide:
         accuracy, at either end.
         """
         mh = torch.from_numpy(np.expm1(x) / self.variance)
+        mse, learned, information = self._averages(mh)
+        return torch.stack([(learned / (mse * mh * self.variance)).log(), information]).numpy()
+
+    def _averages(self, mh: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The error, the variance of the estimate, and the information."""
 
         def integrand(r: Tensor, owner: Tensor) -> Tensor:
             A = mh[owner, None]
@@ -81,5 +89,4 @@ class PriorSide:
                 f"Averages over {self._prior} miss part of its mass. Its log_partition must be "
                 "normalised and agree with its sample; run torchamp.checks on it."
             )
-        information = entropy / mass - 0.5 * torch.log(2 * math.pi * math.e / mh)
-        return torch.stack([(learned / (mse * mh * self.variance)).log(), information]).numpy()
+        return mse, learned, entropy / mass - 0.5 * torch.log(2 * math.pi * math.e / mh)

@@ -10,6 +10,7 @@
 
 from torchamp import channels, checks, metrics, operators, priors
 from torchamp._data import GLMData
+from torchamp._em import EM
 from torchamp._gamp import GAMP
 from torchamp._glm import GLM
 from torchamp._monitor import Monitor
@@ -17,10 +18,13 @@ from torchamp._result import Result, Status, Training
 from torchamp._solver import ConvergenceWarning, iterate, solve
 from torchamp._student import Student
 from torchamp._unrolled import Unrolled
+from torchamp._vamp import VAMP
 
 __all__ = [
+    "EM",
     "GAMP",
     "GLM",
+    "VAMP",
     "ConvergenceWarning",
     "GLMData",
     "Monitor",

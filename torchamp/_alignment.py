@@ -28,6 +28,9 @@ def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
             return estimate @ torch.from_numpy(np.stack(moves)).view(overlaps.shape).to(estimate)
     if not model._hides_sign():
         return estimate
+    if estimate.is_complex() or teacher.is_complex():  # the hidden sign is then any phase
+        phase = (estimate.conj() * teacher).sum(-1, keepdim=True).detach().angle()
+        return estimate * torch.exp(1j * phase)
     return torch.where((estimate * teacher).sum(-1, keepdim=True) < 0, -estimate, estimate)
 
 

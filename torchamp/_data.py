@@ -5,8 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from torchamp._tensors import as_inputs, as_real_tensor, require_finite, require_matrix
-from torchamp.operators._base import Operator
+from torchamp._tensors import as_tensor, require_finite
+from torchamp.operators._base import Operator, in_precision
+from torchamp.operators._dense import Dense
+from torchamp.operators._matrix import as_matrix, as_operator
+from torchamp.operators._real_parts import RealParts, stacked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +18,7 @@ class GLMData:
 
     F has shape (M, N) and y has shape (M,). For a batch, y is (*batch, M), and F is either (M, N),
     shared by all, or (*batch, M, N). The dtype and device of F are those of the whole run. F may
-    also be a memory map, or any of `torchamp.operators`.
+    also be a memory map, a sparse matrix, a SciPy `LinearOperator`, or any of `torchamp.operators`.
 
     >>> GLMData([[0.5, 1.0], [2.0, -1.0]], [1, -1]).y
     tensor([ 1., -1.], dtype=torch.float64)
@@ -28,8 +31,7 @@ class GLMData:
         F = as_matrix(self.F)
         if isinstance(self.y, Tensor) and self.y.device != F.device:
             raise ValueError(f"F is on {F.device} but y is on {self.y.device}; move one of them.")
-        y = as_real_tensor("y", self.y).to(F.device, F.dtype)
-        require_matrix(F)
+        y = in_precision(as_tensor("y", self.y, allow_complex=True), F)
         shape = tuple((F._local if isinstance(F, Operator) else F).shape)
         m, is_shared = shape[-2], len(shape) == 2
         if y.numel() == 0 or (y.shape[-1:] != (m,) if is_shared else y.shape != shape[:-1]):
@@ -45,7 +47,21 @@ class GLMData:
 
     def to(self, *args: Any, **kwargs: Any) -> "GLMData":
         """The same data on another device or in another precision, as by `Tensor.to`."""
-        return GLMData(self.F.to(*args, **kwargs), self.y.to(*args, **kwargs))
+        F = _moved(self.F, *args, **kwargs)
+        return GLMData(F, in_precision(self.y, F))
+
+    def as_real(self) -> "GLMData":
+        """Complex linear measurements of a real signal, as twice as many real ones.
+
+        The noise keeps its variance, E |y - F x|^2.
+        """
+        F = as_operator(self.F)
+        if not (F.dtype.is_complex and self.y.is_complex()) or F._local is not F:
+            raise TypeError(
+                "as_real is for a complex F with complex labels, before any sharding; got "
+                f"{F.dtype} and {self.y.dtype}."
+            )
+        return GLMData(RealParts(F), stacked(self.y))
 
 
 def as_data(data: object) -> GLMData:
@@ -54,15 +70,19 @@ def as_data(data: object) -> GLMData:
     return data
 
 
-def as_matrix(value: Any) -> Tensor | Operator:
-    return value if isinstance(value, Operator) else as_inputs("F", value)
-
-
 def as_new_inputs(value: Any, batch: tuple[int, ...], n: int, like: Tensor) -> Tensor | Operator:
     """Inputs to predict on. Their own batch axes, if any, are the last ones of `batch`."""
     F = as_matrix(value._local if isinstance(value, Operator) else value)
     shape = tuple(F.shape)
-    if len(shape) < 2 or shape[-1] != n or batch[len(batch) + 2 - len(shape) :] != shape[:-2]:
+    if shape[-1] != n or batch[len(batch) + 2 - len(shape) :] != shape[:-2]:
         allowed = f"(M, {n})" + (f" or ({', '.join(map(str, batch))}, M, {n})" if batch else "")
         raise ValueError(f"New inputs must have shape {allowed}, one row each; got {shape}.")
-    return F.to(like)
+    if F.dtype.is_complex and not like.is_complex():
+        raise TypeError("These inputs are complex, and the model is real; pass real ones.")
+    return _moved(F, like)
+
+
+def _moved(F: Tensor | Operator, *args: Any, **kwargs: Any) -> Tensor | Operator:
+    """A complex matrix stays complex."""
+    moved = as_operator(F).to(*args, **kwargs)
+    return moved.values if isinstance(moved, Dense) else moved

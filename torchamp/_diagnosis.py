@@ -1,6 +1,8 @@
 """Whether the data suit the model, before a run, and whether its answer holds, after it."""
 
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,8 +11,13 @@ from torchamp._glm import GLM
 from torchamp._products import Products
 from torchamp._random import Stream, generator
 from torchamp._tensors import require_finite
-from torchamp._units import Units, per_member
+from torchamp._units import Units, per_member, squared_modulus
+from torchamp.channels import Channel
 from torchamp.operators._dense import Dense
+from torchamp.priors import L1
+
+if TYPE_CHECKING:
+    from torchamp._glm_layer import GLMState
 
 # Under the model, E g^2 = -E dg. A ratio beyond this means that the labels contradict the estimate.
 MISFIT = 10.0
@@ -18,8 +25,8 @@ MISFIT = 10.0
 _WRONG_UNITS = 10.0
 # A fit is judged no more finely than this relative variance: the data may have been rounded.
 _FIT_RESOLUTION = 1e-9
-# The relative spread of row or column variances that one shared variance can stand for.
-_UNEVEN = 0.3
+# How closely a LASSO's forces must balance, relative to its penalty.
+_BALANCE = 0.05
 
 
 def matrix_scale(F: Products) -> Tensor:
@@ -30,7 +37,7 @@ def matrix_scale(F: Products) -> Tensor:
 
 
 @torch.no_grad()
-def check_data(model: GLM, F: Products, y: Tensor, scale: Tensor) -> None:
+def check_data(model: GLM, F: Products, y: Tensor, scale: Tensor, is_plain: bool) -> None:
     """Raise if F is unusable, or if the model could not have produced y."""
     require_finite("y", y)
     if not ((scale > 1e-20) & (scale < 1e20)).all():
@@ -38,7 +45,7 @@ def check_data(model: GLM, F: Products, y: Tensor, scale: Tensor) -> None:
             require_finite("F", F.F.values)
         raise ValueError("F is zero, or its entries are extreme. Scale them to variance 1 / N.")
     model.channel._check_labels(y)
-    if model.channel.labels is None and y.shape[-1] >= 20:
+    if is_plain and model.channel.labels is None and y.shape[-1] >= 20:
         _check_label_size(model, F.n, y, scale)
 
 
@@ -47,9 +54,9 @@ def _check_label_size(model: GLM, n: int, y: Tensor, scale: Tensor) -> None:
         return y.abs().kthvalue(math.ceil(0.9 * y.shape[-1]), -1).values
 
     source, shape = generator(0, Stream.PROBE), model._units.shape
-    z = torch.randn(1024, *shape, generator=source, dtype=torch.float64)
+    z = torch.randn(1024, *shape, generator=source, dtype=model._weight_type(torch.float64))
     try:
-        powers = model.prior.sample((16_384,), source).square()
+        powers = squared_modulus(model.prior.sample((model.prior._whole_size(16_384),), source))
         rho = float(model._rho())
         # The power of a short, sparse teacher may be far from its mean, or even zero.
         slack = 6 * float(powers.std()) / math.sqrt(n) + rho * float(not powers.any())
@@ -78,67 +85,45 @@ def doubts(
     model: GLM,
     F: Products,
     y: Tensor,
-    *,
-    mean: Tensor,
-    variance: Tensor,
-    score: Tensor,
-    scale: Tensor,
+    state: "GLMState",
+    omega: Tensor,
+    V: Tensor,
+    error: Tensor,
+    matrix_doubts: Callable[[], dict[str, Tensor]],
 ) -> dict[str, Tensor]:
-    """Each reason to distrust a final estimate, with the members that it applies to."""
-    units, rho = model._units, model._rho(y)
-    error = units.average(variance)
-    V = per_member(scale, error) * error
-    omega = F.multiply(mean) - units.apply(V, score)
-    V = model._off_zero(V + units.identity(_FIT_RESOLUTION * rho * scale))
-    g, dg = model.channel.score(y, omega, V)
-    # Where little is learned both sides are near zero, and their ratio is noise.
-    slack = 0.1 / (rho * scale)
-    contradicted = misfit(units, units.gram(g, g), -units.average(dg), slack) > MISFIT
-    # An estimate that is certain and fits every label is right, whatever the matrix.
-    exact = ~contradicted & (units.size(error) < 1e-6 * rho)
+    """Each reason to distrust a final estimate, with the members that it applies to.
 
-    suspected = {} if exact.all() else _matrix_doubts(F, scale)
-    found = {reason: members & ~exact for reason, members in suspected.items()}
-    found[
-        "The estimate does not fit the labels as well as the model says it should. If some "
-        "labels may be wrong or noisy, give the channel a flip rate or more noise."
-    ] = contradicted
-    return found
+    y, omega and V cover this process's rows. `error` is the variance per weight that is left.
+    """
+    units, power = model._units, state._rho * state._scale
+    if isinstance(model.prior, L1):
+        exact = _is_optimal(model.prior, model.channel, F, y, state.mean)
+        found = {"The estimate does not minimise the LASSO's cost. Lower tol.": ~exact}
+    else:
+        V = units.invertible(V + units.identity(_FIT_RESOLUTION * power), 0 * state._rho)
+        g, dg = model.channel.score(y, omega, V)
+        # Rows count by their variance, so that an empty one cannot drown the rest.
+        weights = V / V.mean(-1, keepdim=True) if units.k == 1 else torch.ones_like(power)
+        share = per_member(weights, dg) * y.shape[-1] / F.m
+        sums = units.average(share * units.outer(g)), -units.average(share * dg)
+        # Where little is learned both sides are near zero, and their ratio is noise.
+        observed, expected = F.F._summed(*sums)
+        contradicted = misfit(units, observed, expected, slack=0.1 / power) > MISFIT
+        # An estimate that is certain and fits every label is right, whatever the matrix.
+        exact = ~contradicted & (error < 1e-6 * state._rho)
+        found = {
+            "The estimate does not fit the labels as well as the model says it should. If some "
+            "labels may be wrong or noisy, give the channel a flip rate or more noise, or let "
+            "EM(layer) learn them.": contradicted
+        }
+    suspected = {} if exact.all() else matrix_doubts()
+    return {reason: members & ~exact for reason, members in suspected.items()} | found
 
 
-def _matrix_doubts(F: Products, scale: Tensor) -> dict[str, Tensor]:
-    """Departures from independent entries of mean zero and one variance, beyond chance."""
-    m, n, rows = F.m, F.n, F.F._row_squares()
-    unit = rows.mean(-1)
-
-    def is_uneven(variances: Tensor, entries: int) -> Tensor:
-        relative = variances / variances.mean(-1, keepdim=True)
-        spread = (relative - 1).square().mean(-1).sqrt()
-        return spread > _UNEVEN + 4 / math.sqrt(entries)
-
-    columns = F.F._column_squares() / m
-    # A common mean, or correlations, lift a singular value above the Marchenko-Pastur edge.
-    plain = Products(F.F, Units(), F.backend)
-    offsets = plain.multiply_transposed(torch.ones_like(rows)).square().sum(-1) / (m * unit)
-    edge = (1 + math.sqrt(m / n)) ** 2
-    probe = torch.randn(n, generator=generator(0, Stream.PROBE), device="cpu").to(rows)
-    probe = probe.expand_as(columns)
-    for _ in range(3):
-        probe = probe / probe.norm(dim=-1, keepdim=True)
-        probe = plain.multiply_transposed(plain.multiply(probe)) / unit[..., None]
-    stretch = probe.norm(dim=-1) / edge
-
-    off_centre = offsets > 2 * edge + 20 / n
-    uneven = is_uneven(columns, m) | is_uneven(rows, n)
-    if m >= 20:
-        uneven |= columns.amin(-1) < 0.01 * columns.mean(-1)
-    found = {
-        "The columns of F do not have mean zero: centre them.": off_centre,
-        "The rows or columns of F differ in scale: normalise them, and drop any that are zero.": (
-            uneven
-        ),
-        "The columns of F are correlated, and AMP assumes independent entries: whiten F.": (
-            (stretch > 1.2 + 10 / min(m, n)) & ~off_centre & ~uneven
-        ),
-    }
-    return {reason: members.expand_as(scale) for reason, members in found.items()}
+def _is_optimal(prior: L1, channel: Channel, F: Products, y: Tensor, mean: Tensor) -> Tensor:
+    """Whether the pull of the labels balances the penalty, which settles a convex problem."""
+    fitted = F.local().multiply(mean)
+    g = channel.score(y, fitted, torch.zeros_like(fitted))[0]
+    pull = F.multiply_transposed(F.whole(g)) / prior.penalty
+    imbalance = torch.where(mean == 0, pull.abs() - 1, (pull - mean.sign()).abs())
+    return imbalance.amax(-1) < _BALANCE

@@ -12,6 +12,7 @@ from torchamp._parameters import as_count, constant
 from torchamp._random import Stream, generator
 from torchamp._result import Result
 from torchamp._student import Student
+from torchamp._units import squared_modulus
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,7 @@ def evaluate(
         z, omega = _fresh_fields(truth, columns, test_samples, source)
         y = model.channel.sample(units.vectors(z), source)
         mean, likeliest = _predictions(learner, omega)
-        label_mse = (y - mean).square().mean(-1).to(columns)
+        label_mse = squared_modulus(y - mean).mean(-1).to(columns.real)
         if likeliest is not None:
             misclassification = (y != likeliest).double().mean(-1).to(columns)
 
@@ -96,7 +97,8 @@ def _fresh_fields(
     truth: Tensor, columns: Tensor, count: int, source: torch.Generator
 ) -> tuple[Tensor, ...]:
     """Both sets of fields on new inputs. They are jointly normal, so no input need be drawn."""
-    both = torch.cat([truth, columns], -1).double().cpu()
+    both = torch.cat([truth, columns], -1).cpu()
+    both = both.to(torch.promote_types(both.dtype, torch.float64))
     mixing = torch.linalg.qr(both, mode="r").R / math.sqrt(both.shape[-2])
     normal = torch.randn(count, mixing.shape[-2], generator=source, dtype=both.dtype, device="cpu")
     return (normal @ mixing).split([truth.shape[-1], columns.shape[-1]], -1)

@@ -1,66 +1,37 @@
 """Generalised approximate message passing."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchamp import _diagnosis
-from torchamp._data import GLMData, as_data
-from torchamp._glm import GLM, as_model
-from torchamp._learned_denoiser import denoise_with
-from torchamp._parameters import (
-    Parameter,
-    as_choice,
-    as_count,
-    as_number,
-    as_parameter,
-    constant,
-    describe,
-)
-from torchamp._precision import full_precision
+from torchamp import _centring, _diagnosis
+from torchamp._data import GLMData
+from torchamp._glm import GLM
+from torchamp._glm_layer import GLMLayer, GLMState, Tuning, damped
+from torchamp._matrix_checks import matrix_doubts
+from torchamp._parameters import Parameter, as_choice
 from torchamp._products import Products
-from torchamp._result import Result
-from torchamp._solver import Layer, select
-from torchamp._starts import STARTS, Starts
-from torchamp._tensors import as_inputs
+from torchamp._states import SHARED
 from torchamp._units import per_member
-from torchamp.channels import Channel
-from torchamp.operators import Sharded
-from torchamp.operators._base import BACKENDS
+from torchamp.operators._matrix import as_operator
+from torchamp.operators._standardised import Centred, column_means
 from torchamp.priors import Prior
+
+# The variance given to a row of zeros, relative to the least that an ordinary row may have.
+_EMPTY_ROW = 1e-3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GAMPState:
-    """`mean` and `variance` are as in `Result`. The other fields are the layer's own."""
-
-    mean: Tensor
-    variance: Tensor
+class GAMPState(GLMState):
     _score: Tensor  # g, for this process's rows
-    _precision: Tensor  # A
-    _field: Tensor  # B
-    _update: Tensor  # how the last step moved the mean
-    _damping: Tensor  # for the next step, (*batch,); the first has nothing to damp towards
-    _scale: Tensor  # N times the variance of F's entries, (*batch,)
-    _rho: Tensor  # the prior's E x^2
+    _means: Tensor | None = dataclasses.field(
+        metadata=SHARED
+    )  # of the columns, if they are treated apart
+    _common: _centring.Common | None
 
 
-class Tuning(NamedTuple):
-    """What training may change in one step. With the model's own parts, the rest change nothing."""
-
-    prior: Prior
-    channel: Channel
-    damping: Parameter = 0.0  # on top of the layer's own
-    onsager: Parameter = 1.0
-    variance: Parameter = 1.0
-    denoiser: nn.Module | None = None
-    backward: Tensor | None = None
-
-
-class GAMP(Layer[GAMPState]):
+class GAMP(GLMLayer[GAMPState]):
     """One step of Bayes-optimal AMP for a generalised linear model::
 
         V     = mean(v)
@@ -77,6 +48,9 @@ class GAMP(Layer[GAMPState]):
             teacher. "auto" is the prior's mean, or "spectral" if the model is stuck there; for
             several units it is "random", which breaks the symmetry between them.
         start_variance: the error per weight of a given estimate. By default it is fitted to y.
+        variances: "coordinate" gives each row its own V and each column its own A, for a matrix
+            whose entries differ in size. It costs two more products, with the squared entries.
+        centre: treat the columns' means apart from the rest of F. The model stays the same.
         seed: for the random and spectral starts.
         backend: "auto" uses compiled kernels for a large F on the CPU, "numba" for one of any
             size, and "torch" never. Autograd and other devices always use plain torch.
@@ -96,168 +70,130 @@ class GAMP(Layer[GAMPState]):
         damping: Parameter | None = None,
         start: Any = "auto",
         start_variance: float | None = None,
+        variances: str = "shared",
+        centre: bool = False,
         seed: int = 0,
         backend: str = "auto",
     ) -> None:
-        super().__init__()
-        self.model = as_model(model)
-        if damping is not None:
-            damping = as_parameter("damping", damping, "[0, 1)", "It is the old value's weight.")
-        self.damping = damping
-        if isinstance(start, str) and start not in STARTS:
-            raise ValueError(f"start must be one of {STARTS} or an estimate, got {start!r}.")
-        self.start = start if isinstance(start, str) else as_inputs("start", start)
-        if start_variance is not None:
-            if isinstance(start, str):
-                raise ValueError("start_variance describes an estimate; pass one as start.")
-            start_variance = as_number("start_variance", start_variance, "[0, inf)")
-        self.start_variance = start_variance
-        self.seed = as_count("seed", seed, 0)
-        self.backend = as_choice("backend", backend, BACKENDS)
+        super().__init__(model, damping, start, start_variance, seed, backend)
+        self.variances = as_choice("variances", variances, ("shared", "coordinate"))
+        self.centre = bool(centre)
+        if self.centre or self._is_by_coordinate:
+            self._require_one_unit("centre=True" if centre else "variances='coordinate'")
+        if self.centre and model.prior._is_complex:
+            raise NotImplementedError("centre=True is for real models; use VAMP(model).")
 
-    def init(self, data: GLMData) -> GAMPState:
-        """Check the data against the model, and build the state before the first step."""
-        return self._init(data, self.model.prior)
+    @property
+    def _is_by_coordinate(self) -> bool:
+        return self.variances == "coordinate"
 
-    def forward(self, state: GAMPState, data: GLMData) -> GAMPState:
-        """The next state. A member that has recovered its teacher to rounding error stays put."""
-        return self._step(state, data, Tuning(self.model.prior, self.model.channel))
+    def _products(self, data: GLMData, means: Tensor | None) -> Products:
+        F = data.F if means is None else Centred(as_operator(data.F), means)
+        return Products(F, self.model._units, self.backend)
 
-    def _init(self, data: GLMData, prior: Prior) -> GAMPState:
-        units, F = self.model._units, self._products(as_data(data))
-        y = F.F._whole(data.y, -1)
-        scale = _diagnosis.matrix_scale(F).expand(y.shape[:-1])
-        starts = Starts(self.model, prior, F, y, scale, self.seed)
-        with full_precision(y):
-            if not y.is_meta:
-                _diagnosis.check_data(self.model, F, y, scale)
-            if isinstance(self.start, str):
-                mean, variance, score = starts.named(self.start)
-            else:
-                mean, variance, score = starts.chosen(self.start, self.start_variance)
+    def _first_state(self, data: GLMData, prior: Prior) -> GAMPState:
+        means = column_means(as_operator(data.F)) if self.centre else None
+        F = self._products(data, means)
+        start, fields = self._begin(F, data, prior, not (self.centre or self._is_by_coordinate))
         return GAMPState(
-            mean=mean,
-            variance=units.identity(variance).expand(*mean.shape, *units.shape),
-            _score=F.own(y.new_zeros(*y.shape, *units.shape) if score is None else score),
-            _precision=units.identity(torch.zeros_like(scale)),
-            _field=torch.zeros_like(mean),
-            _update=torch.zeros_like(mean),
-            _damping=torch.zeros_like(scale),
-            _scale=scale,
-            _rho=self.model._rho(y),
+            **fields,
+            _score=fields["_omega"] if start.score is None else F.own(start.score),
+            _means=means,
+            _common=None
+            if means is None
+            else _centring.start(means, start.mean, fields["variance"]),
         )
 
-    def _step(self, state: GAMPState, data: GLMData, tuning: Tuning) -> GAMPState:
-        with full_precision(data.y):
-            return self._update(state, self._products(data), data.y, tuning)
-
-    def _update(self, state: GAMPState, F: Products, y: Tensor, tuning: Tuning) -> GAMPState:
-        units, alpha = self.model._units, F.m / F.n
-        variance = units.average(state.variance)
-        floor = state._rho * self.model._resolution(y)
-        V = units.invertible(variance, floor)
-        V = per_member(state._scale, V) * V
+    def _next_state(self, state: GAMPState, data: GLMData, tuning: Tuning) -> GAMPState:
+        units, F = self.model._units, self._products(data, state._means)
+        V = self._field_variance(state, F)
         offset = tuning.onsager * units.apply(V, state._score)
-        g, field, curvature, power = F.sweep(
-            state.mean,
-            offset,
-            tuning.channel,
-            y,
-            tuning.variance * V,
-            state._scale,
-            tuning.backward,
-        )
-        A = alpha * per_member(state._scale, V) * curvature
+        if state._common is not None:
+            offset = offset - state._common.mean
+        V = tuning.variance * V
+        if self._is_by_coordinate:
+            seen = F.sweep_by_coordinate(
+                state.mean, offset, tuning.channel, data.y, V, tuning.backward
+            )
+        else:
+            seen = F.sweep(
+                state.mean, offset, tuning.channel, data.y, V, state._scale, tuning.backward
+            )
+        g, field = seen.score, seen.field
+        A = units.at_least(seen.precision, self._least_precision(state, F.n, seen.power))
+        misfit = _diagnosis.misfit(units, units.average(seen.power), units.average(seen.precision))
+        weight = self._weight(state, tuning)
 
-        A = units.at_least(A, self._least_precision(state, F, variance, power))
+        extra: dict[str, Any] = {}
+        if state._common is not None and state._means is not None:
+            extra["_common"], g, pull, gain = _centring.update(
+                state, state._common, state._means, F, seen, weight
+            )
+            A, field = A + gain * state._means.square(), field + pull * state._means
         B = field + units.apply(A, state.mean)
 
-        misfit = _diagnosis.misfit(units, power, curvature)
-        weight = state._damping + (1 - state._damping) * tuning.damping
-        damped_g = torch.lerp(g, state._score, per_member(weight, g))
-        damped_A = torch.lerp(A, state._precision, per_member(weight, A))
-        damped_B = torch.lerp(B, state._field, per_member(weight, B))
-        if tuning.denoiser is None:
-            mean, new_variance = units.denoise(tuning.prior, damped_A, damped_B)
-        else:
-            noise = alpha * state._scale * F.mean_square(damped_g)
-            mean, new_variance = denoise_with(tuning.denoiser, units, damped_A, damped_B, noise)
-        proposed = dataclasses.replace(
-            state,
-            mean=mean,
-            variance=new_variance,
-            _score=damped_g,
-            _precision=damped_A,
-            _field=damped_B,
-            _update=mean - state.mean,
-            _damping=self._next_damping(state, mean - state.mean, misfit),
+        g, A, B = (
+            damped(new, old, weight)
+            for new, old in ((g, state._score), (A, state._precision), (B, state._field))
         )
-        recovered = (units.size(variance) <= floor) & (misfit <= _diagnosis.MISFIT)
-        return select(recovered, state, proposed)
+        mean, variance = self._denoise(
+            tuning, A, B, lambda: F.m / F.n * state._scale * F.mean_square(g)
+        )
+        return self._conclude_step(
+            state,
+            misfit,
+            mean=mean,
+            variance=variance,
+            _score=g,
+            _precision=A,
+            _field=B,
+            _omega=seen.omega,
+            _V=V,
+            **extra,
+        )
 
-    def _least_precision(
-        self, state: GAMPState, F: Products, variance: Tensor, power: Tensor
-    ) -> Tensor:
+    def _field_variance(self, state: GAMPState, F: Products) -> Tensor:
+        units, floor = self.model._units, state._rho * self.model._resolution(state.mean)
+        if self._is_by_coordinate:
+            V = F.local().multiply_squared(state.variance.clamp(min=floor))
+            V = V.clamp(min=floor * per_member(state._scale, V) * _EMPTY_ROW)
+        else:
+            V = units.invertible(units.average(state.variance), floor)
+            V = per_member(state._scale, V) * V
+        return V if state._common is None else V + state._common.variance
+
+    def _uncertainty(self, state: GAMPState) -> Tensor:
+        if not self._is_by_coordinate:
+            return super()._uncertainty(state)
+        # The labels say nothing about a column of zeros, however long the run.
+        is_seen = (state._precision > 0) | (state._precision == 0).all(-1, keepdim=True)
+        return (is_seen * state.variance).mean(-1)
+
+    def _least_precision(self, state: GAMPState, n: int, power: Tensor) -> Tensor:
         units = self.model._units
         # Near a symmetric point chance can make A negative. Its twin, alpha mean(g g^T), never is.
-        share = 0.25 * F.m / F.n * state._scale
-        share = share / (share * units.size(power) * state._rho).clamp(min=1)
+        share = 0.25 / (0.25 * units.size(units.average(power)) * state._rho).clamp(min=1)
         twin = per_member(share, power) * power
         # Once all but a few of a unit's weights are pinned to atoms, no sample may be left within
         # sqrt(V) of a kink. A would then collapse, and the solution be forgotten.
-        error, previous = units.diagonal(variance), units.diagonal(state._precision)
-        pinned = (F.n * previous * error < 1) & (error < 0.01 * state._rho)
+        error = units.diagonal(units.average(state.variance))
+        previous = units.diagonal(state._precision)
+        pinned = (n * previous * error < 1) & (error < 0.01 * state._rho)
         return twin + units.from_diagonal(pinned * (previous - units.diagonal(twin)).relu())
 
-    def _next_damping(self, state: GAMPState, update: Tensor, misfit: Tensor) -> Tensor:
-        if self.damping is not None:
-            return constant(self.damping, update).expand_as(state._damping)
-        # While state evolution holds, successive updates are orthogonal. One that undoes the last
-        # is the mark of an instability, from finite size or from the matrix.
-        units, new, old = self.model._units, update.detach(), state._update.detach()
-        lengths = units.mean_square(new).sqrt() * units.mean_square(old).sqrt()
-        oscillating = units.size(units.gram(new, old)) < -0.6 * lengths
-        raised = (0.25 + 0.75 * state._damping).clamp(max=0.95)
-        # Overconfidence feeds on itself as the variance collapses, unless the fall is slowed.
-        # Continuous labels also reflect the teacher's own norm, so they get more latitude.
-        overconfident = misfit > (2.0 if self.model.channel.labels is None else 1.25)
-        slowed = torch.where(overconfident, state._damping.clamp(min=0.3), state._damping)
-        return torch.where(oscillating, raised, slowed)
-
-    def _products(self, data: GLMData) -> Products:
-        return Products(data.F, self.model._units, self.backend)
-
-    def _over_ranks(self, data: GLMData) -> Callable[[Tensor], Tensor] | None:
-        return data.F._largest if isinstance(data.F, Sharded) else None
-
-    def _change(self, old: GAMPState, new: GAMPState) -> Tensor:
-        units = self.model._units
-        size, variance = units.mean_square(new.mean), units.size(units.average(new.variance))
-        # Relative to the estimate, so that a slow escape from zero is not taken for rest.
-        moved = units.mean_square(new.mean - old.mean) / (size + 0.01 * new._rho)
-        settled = (variance - units.size(units.average(old.variance))).abs() / new._rho
-        bounded = size + variance < 1e8 * new._rho
-        return torch.where(
-            bounded, torch.maximum(moved.sqrt(), settled) / (1 - old._damping), torch.inf
+    def _suspicions(self, state: GAMPState, data: GLMData) -> dict[str, Tensor]:
+        units, F = self.model._units, self._products(data, state._means)
+        V = self._field_variance(state, F)
+        omega = F.local().multiply(state.mean) - units.apply(V, state._score)
+        if state._common is not None:
+            omega = omega + state._common.mean
+        return _diagnosis.doubts(
+            self.model,
+            self._products(data, None),
+            data.y,
+            state,
+            omega,
+            V,
+            self._uncertainty(state),
+            lambda: matrix_doubts(F, is_centred=self.centre, is_evened=self._is_by_coordinate),
         )
-
-    def _doubts(self, state: GAMPState, data: GLMData) -> dict[str, Tensor]:
-        F = self._products(data)
-        with full_precision(data.y):
-            return _diagnosis.doubts(
-                self.model,
-                F,
-                F.F._whole(data.y, -1),
-                mean=state.mean,
-                variance=state.variance,
-                score=F.whole(state._score),
-                scale=state._scale,
-            )
-
-    def _result(self, state: GAMPState, steps: Any, status: Any) -> Result:
-        return Result(
-            mean=state.mean, variance=state.variance, steps=steps, status=status, model=self.model
-        )
-
-    def extra_repr(self) -> str:
-        return describe(self)

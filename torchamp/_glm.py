@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from torchamp._data import GLMData
 from torchamp._matrices import draw_matrix, draw_shard, matrix_shape
-from torchamp._parameters import FLOAT64, as_count, as_shape
+from torchamp._parameters import FLOAT64, as_count, as_shape, is_zero
 from torchamp._precision import full_precision
 from torchamp._products import Products
 from torchamp._random import Stream, generator
 from torchamp._tensors import as_precision
 from torchamp._units import Units
-from torchamp.channels import Channel
+from torchamp.channels import Channel, Linear
 from torchamp.operators._base import Operator
 from torchamp.operators._sharded import from_each_rank
-from torchamp.priors import Prior
+from torchamp.priors import L1, Prior
 
 # Labels are drawn in whole blocks, so that the first of them do not depend on how many follow.
 _LABEL_BLOCK = 4096
@@ -44,6 +44,15 @@ class GLM(nn.Module):
             )
         if channel.k > 1:
             prior._check_units(channel.k)
+        if prior._is_complex and not channel._takes_complex:
+            raise TypeError(
+                f"{prior} is complex, and {channel} is for real fields. Complex signals need "
+                "Linear or Abs."
+            )
+        if isinstance(prior, L1) and (type(channel) is not Linear or is_zero(channel.noise)):
+            raise TypeError(
+                f"L1 makes a LASSO, which needs Linear(noise) with noise > 0; got {channel}."
+            )
         self.prior = prior
         self.channel = channel
 
@@ -78,7 +87,10 @@ class GLM(nn.Module):
             sharded: True, or a process group, to draw only this rank's rows, as an
                 `operators.Sharded`. Every rank must make the same call.
         """
-        shape, dtype = as_shape("batch", batch), as_precision(dtype or torch.get_default_dtype())
+        shape, dtype = as_shape("batch", batch), dtype or torch.get_default_dtype()
+        dtype = self._weight_type(
+            as_precision(dtype.to_real() if self.prior._is_complex else dtype)
+        )
         size, device = (
             (*(() if shared_matrix else shape), *matrix_shape(n, alpha)),
             as_device(device),
@@ -87,6 +99,7 @@ class GLM(nn.Module):
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
             seed = from_each_rank(seed, group)[0] if sharded else seed
+        self.prior._check_size(n)
         request = size, as_count("seed", seed, 0), dtype, device, bits, file
         F = draw_shard(*request, group) if sharded else draw_matrix(*request)
         teacher = self._teachers(n, seed, shape).to(device, dtype)
@@ -106,7 +119,7 @@ class GLM(nn.Module):
         units = self._units
         products = Products(F, units, "torch")
         # Summed in float64, so that no label depends on how the rows are split or stored.
-        fields = products.multiply(teacher.double()).to(teacher.dtype)
+        fields = products.multiply(teacher.to(self._weight_type(torch.float64))).to(teacher.dtype)
         *batch, m, _ = units.columns(fields).shape
         members = enumerate(fields.reshape(-1, m, *units.shape))
         with full_precision(fields):
@@ -119,10 +132,24 @@ class GLM(nn.Module):
         blocks = [self.channel.sample(block, source) for block in padded.split(_LABEL_BLOCK)]
         return torch.cat(blocks)[: len(z)]
 
+    def _weight_type(self, precision: torch.dtype) -> torch.dtype:
+        return precision.to_complex() if self.prior._is_complex else precision
+
+    def _check_numbers(self, data: GLMData) -> None:
+        """Raise if the data are complex where the model is real."""
+        if not self.prior._is_complex and (data.F.dtype.is_complex or data.y.is_complex()):
+            raise TypeError(
+                "The data are complex, and this model is real. Complex signals need a prior such "
+                "as ComplexGaussian, with Linear or Abs. For linear measurements of a real "
+                "signal, use data.as_real()."
+            )
+        if data.y.is_complex() and not isinstance(self.channel, Linear):
+            raise TypeError(f"y is complex, and {self.channel} gives real labels; pass y.abs().")
+
     def _rho(self, like: Tensor = FLOAT64) -> Tensor:
         """E x^2."""
         mean, variance = self.prior._moments(like)
-        return mean.square() + variance
+        return mean.real.square() + variance
 
     def _off_zero(self, V: Tensor) -> Tensor:
         """A variance of the field that channels can divide by, even after exact recovery."""
@@ -130,7 +157,9 @@ class GLM(nn.Module):
 
     def _resolution(self, like: Tensor) -> float:
         """The relative variance below which rounding error, in F a or in the score, takes over."""
-        return max((10 * torch.finfo(like.dtype).eps) ** 2, self.channel._smallest_variance)
+        return max(
+            (10 * torch.finfo(like.dtype.to_real()).eps) ** 2, self.channel._smallest_variance
+        )
 
     def _is_blind_at_zero(self) -> bool:
         """Whether the estimate 0 is a fixed point of AMP, from which it needs a push."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchamp._gamp import Tuning
 from torchamp._glm import GLM
+from torchamp._glm_layer import Tuning
 
 
 class _Scale(NamedTuple):
@@ -22,7 +22,7 @@ _POSITIVE = _Scale(torch.exp, torch.log)
 # By the argument's name, which means the same in every prior and channel.
 _SCALES = {
     **dict.fromkeys(["mean", "means", "values"], _PLAIN),
-    **dict.fromkeys(["variance", "noise", "scale", "width", "gain"], _POSITIVE),
+    **dict.fromkeys(["variance", "noise", "scale", "width", "gain", "penalty"], _POSITIVE),
     "variances": _Scale(torch.exp, lambda value: value.log().clamp(min=-80)),  # atoms stay atoms
     "density": _Scale(torch.sigmoid, torch.logit),
     "flip": _Scale(lambda raw: 0.5 * raw.sigmoid(), lambda value: torch.logit(2 * value)),
@@ -74,11 +74,15 @@ class Knobs(nn.Module):
         return ", ".join(name for name in self._names if name != "denoiser")
 
 
+def movable(model: GLM) -> list[str]:
+    """The parameters of the prior and channel that start inside their ranges."""
+    return [name for name, raw in _starts(model).items() if raw.isfinite().all()]
+
+
 def resolve(model: GLM, names: Collection[str]) -> list[str]:
     """Check the names, and replace "prior" and "channel" by their parameters."""
     starts, resolved = _starts(model), []
-    movable = [name for name, raw in starts.items() if raw.isfinite().all()]
-    choices = [*_STEP_SCALES, *movable, "denoiser", "backward"]
+    choices = [*_STEP_SCALES, *movable(model), "denoiser", "backward"]
     for name in [names] if isinstance(names, str) else names:
         members = [choice for choice in choices if name in (choice, choice.partition(".")[0])]
         if members:

@@ -17,9 +17,9 @@ def denoise_with(
     """The estimate, and its mean derivative in B. `noise` is the variance of B, (*batch,)."""
     recording, tiny = torch.is_grad_enabled(), torch.finfo(B.dtype).tiny ** 0.5
     with torch.inference_mode(False), torch.enable_grad():
-        gain = units.size(A).clamp(min=tiny)[..., None, None]
+        gain = units.size(units.average(A)).clamp(min=tiny)[..., None, None]
         # Cloned, since autograd rejects tensors that were made in inference mode.
-        r = units.columns(B).clone() / gain
+        r = units.columns(B).clone() / (gain if units.k > 1 else A.clamp(min=tiny)[..., None])
         sigma = (noise.clamp(min=tiny).sqrt()[..., None, None] / gain).clone()
         if not r.requires_grad:
             r.requires_grad_()
@@ -48,16 +48,19 @@ def _mean_jacobian(output: Tensor, r: Tensor, differentiable: bool) -> Tensor:
     signs, rows = _signs(r.shape[-2], r.dtype, r.device), []
     for unit in output.unbind(-1):
         (pulled,) = torch.autograd.grad(
-            (unit * signs).sum(), r, create_graph=differentiable, retain_graph=True
+            (unit * signs.conj()).real.sum(), r, create_graph=differentiable, retain_graph=True
         )
-        rows.append((pulled * signs[:, None]).mean(-2))
+        rows.append((pulled * signs.conj()[:, None]).real.mean(-2))
     return torch.stack(rows, -2)
 
 
 @functools.lru_cache(maxsize=16)
 def _signs(n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     bits = torch.randint(2, (n,), generator=generator(0, Stream.PROBE), device="cpu")
-    return (2 * bits - 1).to(device, dtype)
+    signs = 2 * bits - 1
+    if dtype.is_complex:  # so that both parts are probed
+        signs = (signs + 1j * signs.roll(1)) / 2**0.5
+    return signs.to(device, dtype)
 
 
 @functools.cache

@@ -39,10 +39,14 @@ def draw_matrix(
     first_row: int = 0,
 ) -> Tensor | Operator:
     """Entries N(0, 1 / N), of shape (*batch, M, N), from `first_row` of the seed's matrix on."""
+    if bits is not None and dtype.is_complex:
+        raise TypeError("bits= is for real matrices, and this model is complex; leave it out.")
     storage = dtype if bits is None else integer_type(bits)
     with allocated(shape, storage, device, file) as F:
         for member, matrix in enumerate(F.view(-1, *shape[-2:])):
-            _fill(matrix, seed, member, first_row)
+            # Each part of a complex entry has half its variance.
+            parts = torch.view_as_real(matrix).flatten(1) if F.is_complex() else matrix
+            _fill(parts, seed, member, first_row)
     return F if bits is None else Compact(F, scale=_unit(F)).to(dtype)
 
 

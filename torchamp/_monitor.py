@@ -161,5 +161,5 @@ def overlap_means(overlap: np.ndarray) -> dict[str, float]:
 
 
 def write_scalar(writer: Any, tag: str, value: float, step: int) -> None:
-    """In float64: the default would round errors below 1e-38 to zero."""
-    writer.add_scalar(tag, float(value), step, new_style=True, double_precision=True)
+    """In float32: the loader that TensorBoard uses by default drops float64 without a word."""
+    writer.add_scalar(tag, float(value), step, new_style=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchamp._parameters import constant
+from torchamp._units import squared_modulus
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -68,6 +69,8 @@ def cdf(u: Tensor) -> Tensor:
 
 
 def log_density(deviation: Tensor, variance: Tensor) -> Tensor:
+    if deviation.is_complex():
+        return -squared_modulus(deviation) / variance - torch.log(math.pi * variance)
     return -0.5 * (deviation.square() / variance + variance.log()) - LOG_SQRT_2PI
 
 

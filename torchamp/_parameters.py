@@ -98,10 +98,10 @@ def is_zero(value: Parameter) -> bool:
 
 
 def constant(value: Parameter | tuple[float, ...], like: Tensor) -> Tensor:
-    """`value` with the dtype and device of `like`. Never write into the result."""
+    """`value` with the precision and device of `like`. Never write into the result."""
     if isinstance(value, Tensor):
-        return value.to(like)
-    return _cached_constant(value, like.dtype, like.device)
+        return value.to(like.device, like.dtype.to_real())
+    return _cached_constant(value, like.dtype.to_real(), like.device)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,10 +112,17 @@ def _cached_constant(value: Any, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def as_tensors(*values: Parameter) -> tuple[Tensor, ...]:
-    """Floats and tensors as tensors of one dtype and device, left to broadcast lazily."""
-    tensors = [v for v in values if isinstance(v, Tensor) and v.is_floating_point()]
-    like = max(tensors, key=lambda t: (t.dim() > 0, t.element_size()), default=FLOAT64)
-    return tuple(torch.as_tensor(v, dtype=like.dtype, device=like.device) for v in values)
+    """Floats and tensors as tensors of one precision and device, left to broadcast lazily."""
+    tensors = [
+        v for v in values if isinstance(v, Tensor) and (v.is_floating_point() or v.is_complex())
+    ]
+    like = max(tensors, key=lambda t: (t.dim() > 0, t.dtype.to_real().itemsize), default=FLOAT64)
+    real = like.dtype.to_real()
+    kinds = [
+        real.to_complex() if isinstance(v, Tensor) and v.is_complex() else real for v in values
+    ]
+    pairs = zip(values, kinds, strict=True)
+    return tuple(torch.as_tensor(v, dtype=kind, device=like.device) for v, kind in pairs)
 
 
 def describe(module: object) -> str:

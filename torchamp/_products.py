@@ -5,18 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchamp._units import Units
+from torchamp._units import Units, per_member, squared_modulus
 from torchamp.channels import Channel
 from torchamp.operators._base import Operator
-from torchamp.operators._dense import as_operator
+from torchamp.operators._matrix import as_operator
 from torchamp.operators._score_table import tabulate
 
 
 class Sweep(NamedTuple):
-    score: Tensor  # g, for this process's rows
+    omega: Tensor  # for this process's rows
+    score: Tensor  # g, likewise
     field: Tensor  # F^T g
-    curvature: Tensor  # -mean dg
-    power: Tensor  # mean g g^T
+    precision: Tensor  # A = -|F|^2^T dg, for each column or for all alike
+    power: Tensor  # the same with g g^T for -dg; under the model the two agree
 
 
 class Products:
@@ -34,12 +35,16 @@ class Products:
         """F^T g."""
         return self._product(g, transpose=True)
 
-    def multiply_squared(self, variances: Tensor) -> Tensor:
-        """(F * F) v, for a variance or covariance in each of N rows."""
+    def multiply_squared(self, variances: Tensor, transpose: bool = False) -> Tensor:
+        """|F|^2 v, entry by entry, for a variance or covariance in each row."""
         units, axes = self.units, 2 * len(self.units.shape)
         columns = variances.reshape(*variances.shape[: variances.dim() - axes], -1)
-        product = self._on_columns(columns, transpose=False, squared=True)
+        product = self.F._on_columns(columns, transpose, squared=True)
         return product.reshape((*product.shape[:-1], *units.shape, *units.shape))
+
+    def local(self) -> "Products":
+        """This process's rows alone."""
+        return Products(self.F._local, self.units, self.backend)
 
     def own(self, whole: Tensor) -> Tensor:
         """The vectors of this process's rows."""
@@ -68,23 +73,46 @@ class Products:
         `offset` and `y` cover this process's rows. `scale` is N times the variance of the entries.
         A `backward` matrix takes the place of F in the second product.
         """
-        units, local = self.units, Products(self.F._local, self.units, self.backend)
+        units, local = self.units, self.local()
         fused = local._one_pass(a, offset, channel, y, V, scale) if backward is None else None
-        if fused is None:
-            g, dg = channel.score(y, local.multiply(a) - offset, V)
-            second = local if backward is None else Products(backward.to(y), units, self.backend)
-            field = second.multiply_transposed(g)
-        else:
-            g, dg, field = fused
-        share = local.m / self.m
-        return Sweep(
-            g, *self.F._summed(field, -share * units.average(dg), share * units.gram(g, g))
-        )
+        omega, g, dg, field = fused or local._two_passes(a, offset, channel, y, V, backward)
+        share = per_member(local.m / self.n * scale, V)
+        sums = field, -share * units.average(dg), share * units.gram(g, g)
+        return Sweep(omega, g, *self.F._summed(*sums))
+
+    def sweep_by_coordinate(
+        self,
+        a: Tensor,
+        offset: Tensor,
+        channel: Channel,
+        y: Tensor,
+        V: Tensor,
+        backward: Tensor | None = None,
+    ) -> Sweep:
+        """The same, with a V for each row and an A for each column."""
+        local = self.local()
+        omega, g, dg, field = local._two_passes(a, offset, channel, y, V, backward)
+        sums = local.multiply_squared(torch.stack([-dg, squared_modulus(g)]), transpose=True)
+        return Sweep(omega, g, *self.F._summed(field, *sums))
+
+    def _two_passes(
+        self,
+        a: Tensor,
+        offset: Tensor,
+        channel: Channel,
+        y: Tensor,
+        V: Tensor,
+        backward: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        omega = self.multiply(a) - offset
+        g, dg = channel.score(y, omega, V)
+        second = self if backward is None else Products(backward.to(a), self.units, self.backend)
+        return omega, g, dg, second.multiply_transposed(g)
 
     def _one_pass(
         self, a: Tensor, offset: Tensor, channel: Channel, y: Tensor, V: Tensor, scale: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
-        """g, dg and F^T g in one read of F, where that can be done.
+    ) -> tuple[Tensor, ...] | None:
+        """omega, g, dg and F^T g in one read of F, where that can be done.
 
         A row's score depends on that row alone. So, given a table of the score, a kernel can add
         the row's share of F^T g while the row is still in the cache.
@@ -103,22 +131,8 @@ class Products:
         if len(skipped):  # where the table is not accurate, read the rows again
             g[skipped], dg[skipped] = channel.score(y[skipped], omega[skipped], V)
             field += _kernels.combine_rows(values, skipped, (scales * g)[None, skipped])[0]
-        return g, dg, field
+        return omega, g, dg, field
 
     def _product(self, vectors: Tensor, transpose: bool) -> Tensor:
-        return self.units.vectors(self._on_columns(self.units.columns(vectors), transpose))
-
-    def _on_columns(self, columns: Tensor, transpose: bool, squared: bool = False) -> Tensor:
-        rows = columns.mT
-        # Vectors that share a matrix become more rows, so that it is read once for them all.
-        own = len(self.F.shape) - 2
-        sharing = tuple(range(rows.dim() - 2 - own))
-        folded = tuple(own + axis for axis in sharing)
-        rows = rows.movedim(sharing, folded)
-        shape = rows.shape[:-1]
-        rows = rows.flatten(own, -2).contiguous()
-        if squared:
-            product = self.F._squared_times(rows, transpose)
-        else:
-            product = self.F._times(rows, transpose, self.backend)
-        return product.reshape(*shape, product.shape[-1]).movedim(folded, sharing).mT
+        product = self.F._on_columns(self.units.columns(vectors), transpose, self.backend)
+        return self.units.vectors(product)

@@ -38,7 +38,8 @@ def _unseeded(device: torch.device) -> torch.Generator:
 
 def normal_like(tensor: Tensor, source: torch.Generator | None) -> Tensor:
     """Drawn in float32, so that one seed gives one instance in both precisions."""
-    draw = torch.randn(tensor.shape, generator=source, device=tensor.device, dtype=torch.float32)
+    single = torch.complex64 if tensor.is_complex() else torch.float32
+    draw = torch.randn(tensor.shape, generator=source, device=tensor.device, dtype=single)
     return draw.to(tensor.dtype)
 
 

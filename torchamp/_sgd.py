@@ -12,7 +12,7 @@ from torchamp._parameters import as_count, as_number
 from torchamp._random import Stream, generator
 from torchamp._result import Status, Training, statuses
 from torchamp._solver import ConvergenceWarning
-from torchamp._tensors import as_real_tensor
+from torchamp._tensors import as_tensor
 from torchamp._units import per_member
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def _batches(
 
 def _per_student(name: str, value: Any, interval: str, student: "Student") -> Tensor:
     """Checked, and shaped to broadcast against the weights."""
-    values = as_real_tensor(name, value).detach()
+    values = as_tensor(name, value).detach()
     for entry in values.unique():
         as_number(name, entry, interval)
     try:

@@ -3,7 +3,6 @@
 import abc
 import collections
 import copy
-import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from torchamp import _graphs
 from torchamp._parameters import as_count, as_number
 from torchamp._result import Result, Status, statuses
-from torchamp._units import per_member
+from torchamp._states import select, tensors_of, with_tensors
 
 State = TypeVar("State")
 Step = Callable[[Any, Any], Any]  # from a state and the data to the next state
@@ -31,7 +30,7 @@ class ConvergenceWarning(RuntimeWarning):
 
 
 class Layer(nn.Module, abc.ABC, Generic[State]):
-    """One step of an iteration. Its state is a frozen dataclass of tensors led by batch axes."""
+    """One step of an iteration. `_states.py` describes its state."""
 
     @abc.abstractmethod
     def init(self, data: Any) -> State: ...
@@ -161,12 +160,12 @@ class Run:
         return self.layer._result(run.state, steps if steps.ndim else int(steps), status)
 
     def _tensors(self) -> list[Tensor]:
-        return [self.steps, self.status, *vars(self.state).values()]
+        return [self.steps, self.status, *tensors_of(self.state)]
 
     def _holding(self, tensors: Sequence[Tensor]) -> Self:
         other = copy.copy(self)
         other.steps, other.status, *fields = tensors
-        other.state = type(self.state)(**dict(zip(vars(self.state), fields, strict=True)))
+        other.state = with_tensors(self.state, iter(fields))
         return other
 
     def _recorded(self, step: Step) -> Callable[[], None]:
@@ -220,13 +219,3 @@ class Run:
             advice = " ".join(reasons) or "Try more damping, or a larger max_steps or tol."
             message = f"{type(self.layer).__name__} ended with status {outcome}. {advice}"
             warnings.warn(message, ConvergenceWarning, stacklevel=5)
-
-
-def select(condition: Tensor, chosen: Any, other: Any) -> Any:
-    """The state that is `chosen` for the members where `condition` holds, and `other` elsewhere."""
-    fields = {}
-    for field in dataclasses.fields(chosen):
-        first, second = getattr(chosen, field.name), getattr(other, field.name)
-        if first is not second:
-            fields[field.name] = torch.where(per_member(condition, first), first, second)
-    return dataclasses.replace(chosen, **fields)

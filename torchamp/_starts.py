@@ -10,8 +10,8 @@ from torchamp._glm import GLM
 from torchamp._parameters import constant
 from torchamp._products import Products
 from torchamp._random import Stream, generator
-from torchamp._units import per_member
-from torchamp.priors import Prior
+from torchamp._units import per_member, squared_modulus
+from torchamp.priors import L1, Prior
 
 STARTS = ("auto", "random", "spectral")
 
@@ -35,6 +35,10 @@ class Starts:
         self.F, self.y, self.scale, self.seed = F, y, scale, seed
         self.m, self.n = F.m, F.n
         self.shape = (*scale.shape, self.n, *model._units.shape)
+        self.dtype = model._weight_type(scale.dtype)
+        model.prior._check_size(self.n)
+        # A penalty has no scale of its own, so it takes that of the data.
+        self.rho = model._rho(scale) if model.prior._is_bayesian else self._power().mean()
 
     def named(self, name: str) -> Start:
         if name == "auto" and self.model.channel.k == 1:
@@ -42,8 +46,15 @@ class Starts:
         return self.spectral() if name == "spectral" else self.random()
 
     def prior(self) -> Start:
-        mean, variance = self.learned._moments(self.y)
-        return Start(mean.expand(self.shape), variance.expand_as(self.scale))
+        mean, variance = self.learned._moments(self.scale)
+        if isinstance(self.learned, L1):
+            # The first threshold is then two standard deviations, and few weights pass it.
+            variance = 2 * (self.m / self.n * self._power()).sqrt() / self.learned.penalty
+        return Start(mean.to(self.dtype).expand(self.shape), variance.expand_as(self.scale))
+
+    def _power(self) -> Tensor:
+        """The E x^2 that linear labels imply."""
+        return self.y.square().mean(-1).clamp(min=1e-30) / self.scale
 
     def random(self) -> Start:
         mean, variance, _ = self.prior()
@@ -62,16 +73,16 @@ class Starts:
                 "The spectral start is for an even channel, such as Door or Abs, with one unit and "
                 "a prior of mean zero. Use start='auto'."
             )
-        rho, alpha = self.model._rho(self.y), self.m / self.n
+        rho, alpha, zero = self.rho, self.m / self.n, torch.zeros_like(self.y, dtype=self.dtype)
         V = (self.scale * rho)[..., None]
-        curvature = V * self.model.channel.score(self.y, torch.zeros_like(self.y), V)[1]
+        curvature = V * self.model.channel.score(self.y, zero, V)[1]
         onsager = -alpha * curvature.mean(-1, keepdim=True)
 
-        mean, score = self._noise().expand(self.shape), torch.zeros_like(self.y)
+        mean, score = self._noise().expand(self.shape), zero
         for _ in range(self._power_steps()):
             score = curvature * (self.F.multiply(mean) / V - score)
             mean = rho * self.F.multiply_transposed(score) + onsager * mean
-            size = (mean.square().mean(-1, keepdim=True) + 1e-30).sqrt()
+            size = (squared_modulus(mean).mean(-1, keepdim=True) + 1e-30).sqrt()
             mean, score = mean / size, score / size
 
         fraction = spectral_overlap(alpha, curvature.square().mean(-1), curvature.pow(3).mean(-1))
@@ -89,7 +100,7 @@ class Starts:
                 f"start has shape {tuple(mean.shape)}, but these data need {self.shape}."
             )
         units, channel = self.model._units, self.model.channel
-        mean, rho = mean.to(self.y).expand(self.shape), self.model._rho(self.y)
+        mean, rho = mean.to(self.y.device, self.dtype).expand(self.shape), self.rho
         # An estimate of zero, or one with identical units, may stay that way for good.
         if units.k > 1 or self.model._is_blind_at_zero():
             differences = mean.diff() if units.k > 1 else mean
@@ -117,13 +128,19 @@ class Starts:
         """The same for every member and on every device, so that batching changes no result."""
         shape = self.shape[self.scale.dim() :]
         source = generator(self.seed, Stream.START)
-        return torch.randn(shape, generator=source, dtype=torch.float32, device="cpu").to(self.y)
+        single = self.model._weight_type(torch.float32)
+        noise = torch.randn(shape, generator=source, dtype=single, device="cpu")
+        return noise.to(self.y.device, self.dtype)
 
     @torch.no_grad()
     def _power_steps(self) -> int:
         """Enough to lift the teacher's direction from 1 / sqrt(N), judged from the model alone."""
         channel, rho, source = self.model.channel, self.model._rho(), generator(0, Stream.PROBE)
-        z = rho.sqrt() * torch.special.ndtri((torch.arange(512, dtype=torch.float64) + 0.5) / 512)
+        quantiles = (torch.arange(512, dtype=torch.float64) + 0.5) / 512
+        if self.dtype.is_complex:
+            z = (-rho * quantiles.log()).sqrt() + 0j
+        else:
+            z = rho.sqrt() * torch.special.ndtri(quantiles)
         curvature = rho * channel.score(channel.sample(z, source), torch.zeros_like(z), rho)[1]
         growth = self.m / self.n * float(curvature.square().mean())
         if growth < 0.8:  # well below the instability there is no direction to find

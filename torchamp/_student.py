@@ -70,6 +70,8 @@ class Student(nn.Module):
         self.n, self.batch = as_count("n", n), as_shape("batch", batch)
         self.k = model.channel.k if k is None else as_count("k", k)
         prior = model.prior
+        if prior._is_complex:
+            raise NotImplementedError(f"Students are real, and {prior} is complex; use AMP.")
         self._levels = (
             tuple(sorted(set(prior.values))) if isinstance(prior, priors.Discrete) else ()
         )
@@ -159,6 +161,7 @@ class Student(nn.Module):
                 f"A student trains on the rows of a plain tensor, got {F!r}. Sample without bits= "
                 "and sharded=, or use F.to_dense()."
             )
+        self.model._check_numbers(data)
         batch, n = tuple(data.y.shape[:-1]), data.F.shape[-1]
         if n != self.n or self.batch[len(self.batch) - len(batch) :] != batch:
             raise ValueError(

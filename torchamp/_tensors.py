@@ -12,7 +12,7 @@ from torchamp._storage import require_room
 _PRECISIONS = (torch.float32, torch.float64)
 
 
-def as_real_tensor(name: str, value: Any) -> Tensor:
+def as_tensor(name: str, value: Any, allow_complex: bool = False) -> Tensor:
     if not isinstance(value, Tensor):
         if hasattr(value, "_times"):
             raise TypeError(f"{name} must be a plain tensor or array here, got {value!r}.")
@@ -29,20 +29,20 @@ def as_real_tensor(name: str, value: Any) -> Tensor:
             # The data are never written to, so a read-only array is safe to share.
             warnings.filterwarnings("ignore", message=".*not writable.*")
             value = torch.as_tensor(array)
-    if value.is_complex():
-        raise TypeError(f"{name} is complex, and this model is real; pass real data.")
+    if value.is_complex() and not allow_complex:
+        raise TypeError(f"{name} is complex, and must be real here.")
     if value.layout != torch.strided:
         raise TypeError(f"{name} is sparse; pass {name}.to_dense().")
     return value
 
 
-def as_inputs(name: str, value: Any) -> Tensor:
-    """A finite float32 or float64 tensor."""
-    F = as_real_tensor(name, value)
-    if not F.is_floating_point():
+def as_inputs(name: str, value: Any, allow_complex: bool = False) -> Tensor:
+    """A finite tensor in single or double precision."""
+    F = as_tensor(name, value, allow_complex)
+    if not (F.is_floating_point() or F.is_complex()):
         require_room(F.shape, torch.float32, F.device, "operators.Compact(F)")
         F = F.float()
-    if F.dtype not in _PRECISIONS:
+    if F.dtype.to_real() not in _PRECISIONS:
         raise TypeError(
             f"{name} is {F.dtype}, which is too coarse for AMP; pass it as float32. To store a "
             "matrix in 16 bits, use operators.Compact."

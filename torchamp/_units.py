@@ -33,7 +33,11 @@ class Units:
 
     def gram(self, left: Tensor, right: Tensor) -> Tensor:
         """The mean over rows of left right^T."""
-        return self.average(left * right)
+        return self.average((left * right.conj()).real)
+
+    def outer(self, vectors: Tensor) -> Tensor:
+        """Each row's v v^T."""
+        return squared_modulus(vectors)
 
     def diagonal(self, matrices: Tensor) -> Tensor:
         return matrices
@@ -61,7 +65,7 @@ class Units:
 
     def mean_square(self, vectors: Tensor) -> Tensor:
         """Over rows and units, of shape (*batch,)."""
-        return self.columns(vectors).square().mean((-2, -1))
+        return self.columns(squared_modulus(vectors)).mean((-2, -1))
 
     def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
         return prior.denoise(A, B)
@@ -83,6 +87,9 @@ class _Several(Units):
 
     def gram(self, left: Tensor, right: Tensor) -> Tensor:
         return (left.mT.double() @ right.double() / left.shape[-2]).to(left.dtype).unsqueeze(-3)
+
+    def outer(self, vectors: Tensor) -> Tensor:
+        return vectors[..., :, None] * vectors[..., None, :]
 
     def diagonal(self, matrices: Tensor) -> Tensor:
         return matrices.diagonal(dim1=-2, dim2=-1)
@@ -123,6 +130,10 @@ def positive_part(matrix: Tensor) -> Tensor:
         sign = torch.baddbmm(sign, sign, sign @ sign, beta=slope, alpha=-4 * slope**3 / 27)
     doubled = (flat + flat @ sign).view(matrix.shape)
     return (doubled + doubled.mT) / 4
+
+
+def squared_modulus(values: Tensor) -> Tensor:
+    return values.real.square() + values.imag.square() if values.is_complex() else values.square()
 
 
 def units_for(k: int) -> Units:

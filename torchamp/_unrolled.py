@@ -14,15 +14,17 @@ from torchamp import _knobs
 from torchamp._data import GLMData
 from torchamp._gamp import GAMP
 from torchamp._glm import GLM
+from torchamp._glm_layer import GLMLayer, as_glm_layer
 from torchamp._parameters import as_count
 from torchamp._result import Result, Training
 from torchamp._solver import Run
-from torchamp._tensors import as_inputs, as_real_tensor
+from torchamp._tensors import as_inputs, as_tensor
 from torchamp._unrolled_training import train_unrolled
+from torchamp.operators._dense import Dense
 
 
 class Unrolled(nn.Module):
-    """`depth` steps of `layer`, with trainable parameters. Untrained, it is AMP itself.
+    """`depth` steps of `GAMP` or `VAMP`, with trainable parameters. Untrained, it is AMP.
 
     Args:
         learn: any of "damping", the scales "onsager" and "variance", "prior" and "channel" or one
@@ -47,7 +49,7 @@ class Unrolled(nn.Module):
 
     def __init__(
         self,
-        layer: GAMP,
+        layer: GLMLayer[Any],
         depth: int,
         *,
         learn: Collection[str] = ("damping", "onsager", "variance"),
@@ -57,14 +59,15 @@ class Unrolled(nn.Module):
         checkpoint: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(layer, GAMP):
-            raise TypeError(f"Expected a layer such as GAMP(model), got {type(layer).__name__}.")
-        self.layer, self.depth, self.checkpoint = layer, as_count("depth", depth), checkpoint
+        self.layer, self.depth = as_glm_layer(layer), as_count("depth", depth)
+        self.checkpoint = checkpoint
         model, F = layer.model, None if F is None else as_inputs("F", F)
         names = _knobs.resolve(model, learn)
         if denoiser is not None and "denoiser" not in names:
             names.append("denoiser")
         _check_companions(names, denoiser, F)
+        if "backward" in names and not (isinstance(layer, GAMP) and not layer.centre):
+            raise ValueError("Only GAMP without centring has a backward matrix to learn.")
         shared = (names if tied else []) if isinstance(tied, bool) else _knobs.resolve(model, tied)
         if stray := [name for name in shared if name not in names]:
             raise ValueError(f"{stray[0]} is tied but not learned; add it to learn=.")
@@ -157,7 +160,7 @@ class Unrolled(nn.Module):
         expected: Any = self.fingerprint
         if expected is None or data.y.is_meta:
             return
-        F = as_real_tensor("F", data.F)
+        F = data.F.values if isinstance(data.F, Dense) else as_tensor("F", data.F)
         if F.shape != self._matrix_shape or not torch.allclose(_fingerprint(F), expected.to(F)):
             raise ValueError(
                 "This net learned a backward matrix for one F, and these data have another. Use "

@@ -17,8 +17,11 @@ from torchamp._parameters import as_choice, as_count, as_number
 from torchamp._random import Stream, derived_seed
 from torchamp._result import Status, Training
 from torchamp._solver import ConvergenceWarning
-from torchamp._tensors import as_inputs
+from torchamp._spectrum import fixed
+from torchamp._units import squared_modulus
 from torchamp.operators._base import Operator
+from torchamp.operators._dense import Dense
+from torchamp.operators._matrix import as_matrix, as_operator
 
 if TYPE_CHECKING:
     from torchamp._unrolled import Unrolled
@@ -112,19 +115,21 @@ def _problems(
     if (n is None, alpha is None) != (F is not None,) * 2:
         raise ValueError("Give either n and alpha, for fresh matrices, or one fixed F.")
     shape, index = (as_count("batch", batch),), 0
+    dtype = model._weight_type(like.dtype)
     if F is not None:
-        F = as_inputs("F", F).to(like).detach()
-        if F.dim() != 2:
+        F = as_operator(as_matrix(F)).to(like)
+        if len(F.shape) != 2:
             raise ValueError(f"F must be one matrix, of shape (M, N); got {tuple(F.shape)}.")
         n, alpha = F.shape[1], F.shape[0] / F.shape[1]
+        F = fixed(F.values.detach()) if isinstance(F, Dense) else F
 
     def inputs(seed: int) -> Tensor | Operator:
-        return draw_matrix(matrix_shape(n, alpha), seed, like.dtype, like.device)
+        return draw_matrix(matrix_shape(n, alpha), seed, dtype, like.device)
 
     while True:
         own, other = (derived_seed(seed, Stream.TRAINING, index, part) for part in (0, 1))
         matrix = inputs(own) if F is None else F
-        teacher = model._teachers(n, own, shape).to(like)
+        teacher = model._teachers(n, own, shape).to(like.device, dtype)
         held_out = model._labelled(inputs(other), teacher, other) if hold_out else None
         yield _Problem(teacher, model._labelled(matrix, teacher, own), held_out)
         index += 1
@@ -134,7 +139,7 @@ def _error(net: "Unrolled", model: GLM, problem: _Problem, depth: int) -> Tensor
     result = net._result(problem.data, depth)
     if problem.held_out is None:
         return mse(model, result.mean, problem.teacher).mean()
-    return (result.predict(problem.held_out.F) - problem.held_out.y).square().mean()
+    return squared_modulus(result.predict(problem.held_out.F) - problem.held_out.y).mean()
 
 
 def _schedule(

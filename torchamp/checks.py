@@ -19,6 +19,7 @@ from torch import Tensor
 
 from torchamp._parameters import as_count
 from torchamp._random import Stream, generator
+from torchamp._units import squared_modulus
 from torchamp.channels import Channel
 from torchamp.priors import Prior
 
@@ -71,10 +72,10 @@ def check_nishimori(
             a, v = part.denoise(A, B)
             sides = {
                 "E a = E x": (a, x),
-                "E a x = E a^2": (a * x, a * a),
-                "E v = E (x - a)^2": (v, (x - a).square()),
+                "E a x = E a^2": ((a * x.conj()).real, squared_modulus(a)),
+                "E v = E (x - a)^2": (v, squared_modulus(x - a)),
             }
-            scale = x.square().mean()
+            scale = squared_modulus(x).mean()
         else:
             y, omega, V, z = _observe_fields(_as_channel(part), unknown, samples, source)
             e = _direction(part)
@@ -121,8 +122,8 @@ def _observe_weights(
     prior: Prior, unknown: float, count: int, source: torch.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
     A = (1 / unknown - 1) / prior._moments()[1]
-    x = prior.sample((count,), source)
-    return x, A, A * x + A.sqrt() * _normal(source, count)
+    x = prior.sample((prior._whole_size(count),), source)
+    return x, A, A * x + A.sqrt() * torch.randn(x.shape, generator=source, dtype=x.dtype)
 
 
 def _observe_fields(
@@ -157,15 +158,26 @@ def _prior_derivatives(
 ) -> dict[str, tuple[Tensor, Tensor]]:
     variance = prior._moments()[1]
     A = (1 / unknown - 1) / variance
-    B = (A * (1 + A * variance)).sqrt() * _normal(source, 200)
-    a, v = prior.denoise(A, B)
+    size = prior._whole_size(1)  # weights that are denoised together; the first of them is moved
+    B = (A * (1 + A * variance)).sqrt() * _normal(source, 200, size)
+    first, parts = (torch.arange(size) == 0).double(), 1 + prior._is_complex
+    a, v = (moment[:, 0] for moment in prior.denoise(A, B))
     step, zero = 1e-3 / variance.sqrt(), torch.zeros_like(A)
-    pairs = {"v = da/dB": (v, _slope(lambda B: prior.denoise(A, B)[0], B, 0.1 * step))}
+
+    def mean_slope(way: complex) -> Tensor:
+        return _slope(
+            lambda t: prior.denoise(A, B + way * t * first)[0] / way, zero, 0.1 * step
+        ).real
+
+    def log_z(A: Tensor, B: Tensor) -> Tensor:
+        return prior.log_partition(A, B).sum(-1) / parts
+
+    pairs = {"v = da/dB": (v, sum(map(mean_slope, (1, 1j)[:parts]), zero)[:, 0] / parts)}
     with contextlib.suppress(NotImplementedError):
-        pairs["a = d ln Z/dB"] = a, _slope(lambda B: prior.log_partition(A, B), B, step)
-        in_A = _slope(lambda A: prior.log_partition(A, B), A, 1e-4 * A)
+        pairs["a = d ln Z/dB"] = a, _slope(lambda t: log_z(A, B + t * first), zero, step)
+        in_A = _slope(lambda t: log_z(A + t * first, B), zero, 1e-4 * A)
         pairs["v + a^2 = -2 d ln Z/dA"] = v + a * a, -2 * in_A
-        pairs["Z(0, 0) = 1"] = prior.log_partition(zero, zero).exp(), zero + 1
+        pairs["Z(0, 0) = 1"] = log_z(zero, 0 * first).exp(), zero + 1
     return pairs
 
 

@@ -1,6 +1,8 @@
 """Channels y = activation(z) + sqrt(noise) w."""
 
 import abc
+import copy
+import math
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from torchamp._normal import cdf, log_density, truncated
 from torchamp._parameters import Parameter, as_noise, constant, is_zero
 from torchamp._random import normal_like
+from torchamp.channels import _modulus
 from torchamp.channels._base import JointChannel
 from torchamp.channels._evidence import Evidence, gaussian, probit, sign_of
 
@@ -29,7 +32,8 @@ class Additive(JointChannel):
         return ()
 
     def sample(self, z: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        return self._activation(z) + constant(self.noise, z).sqrt() * normal_like(z, generator)
+        clean = self._activation(z)
+        return clean + constant(self.noise, z).sqrt() * normal_like(clean, generator)
 
     def _label_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self._activation_moments(omega, V)
@@ -37,11 +41,13 @@ class Additive(JointChannel):
 
 
 class Linear(Additive):
-    """y = z + sqrt(noise) w: regression and compressed sensing.
+    """y = z + sqrt(noise) w: regression and compressed sensing. For complex z, w is complex too.
 
     >>> Linear(noise=1.0).score(torch.tensor(2.0), torch.tensor(0.0), torch.tensor(1.0))
     (tensor(1.), tensor(-0.5000))
     """
+
+    _takes_complex = True
 
     def _activation(self, z: Tensor) -> Tensor:
         return z
@@ -51,6 +57,11 @@ class Linear(Additive):
 
     def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
         return gaussian(y, omega, V + constant(self.noise, omega))
+
+    def _evidence_for(
+        self, name: str, y: Tensor, omega: Tensor, V: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        return self._evidence_for_field_noise(constant(self.noise, omega), y, omega, V)
 
 
 class Rectifier(Additive):
@@ -67,22 +78,38 @@ class Rectifier(Additive):
         inside = probit(scale * (noise * omega + V * y), scale * noise)
         return gaussian(y, omega, V + noise).times(inside)
 
+    def _evidence_for(
+        self, name: str, y: Tensor, omega: Tensor, V: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """E (y - activation(z))^2, which is noise (1 + 2 d ln Z / d ln noise)."""
+        noise, step, sides = constant(self.noise, omega).double(), 1e-3, []
+        wide = y.double(), omega.to(torch.promote_types(omega.dtype, torch.float64)), V.double()
+        for factor in math.exp(step), math.exp(-step):
+            other = copy.copy(self)
+            vars(other)["noise"] = factor * noise
+            sides.append(other.log_partition(*wide))
+        return (noise * (1 + (sides[0] - sides[1]) / step)).to(y), torch.ones_like(y)
+
     def _check_labels(self, y: Tensor) -> None:
         if is_zero(self.noise):
             self._refuse(y, y < 0, "Without noise no label is negative; set noise > 0")
 
 
 class Abs(Rectifier):
-    """y = |z| + sqrt(noise) w: real phase retrieval.
+    """y = |z| + sqrt(noise) w: phase retrieval, real or complex.
 
     >>> Abs().sample(torch.tensor([-2.0, 0.5]))
     tensor([2.0000, 0.5000])
     """
 
+    _takes_complex = True
+
     def _activation(self, z: Tensor) -> Tensor:
         return z.abs()
 
     def _activation_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+        if omega.is_complex():
+            return _modulus.moments(omega, V)
         distance, deviation = omega.abs(), V.sqrt()
         # E|z| exceeds |omega| by twice the mean of the part that crosses zero.
         crossing = truncated(-distance / deviation)
@@ -90,6 +117,9 @@ class Abs(Rectifier):
         return distance + excess, V - excess * (2 * distance + excess)
 
     def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        if omega.is_complex():
+            noise = None if is_zero(self.noise) else constant(self.noise, omega)
+            return _modulus.evidence(y, omega, V, noise)
         side = sign_of(omega)
         distance = side * omega
         if not is_zero(self.noise):

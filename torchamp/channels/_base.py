@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchamp._parameters import as_tensors, constant, describe
 from torchamp._random import Stream, generator, uniform_like
-from torchamp._units import Units, units_for
+from torchamp._units import Units, squared_modulus, units_for
 from torchamp.channels._continuous import label_moments
 from torchamp.channels._evidence import Evidence
 
@@ -31,6 +31,7 @@ class Channel(nn.Module, abc.ABC):
     labels: tuple[float, ...] | None = None
     # The smallest V, relative to the variance of z, at which the score is still accurate.
     _smallest_variance = 0.0
+    _takes_complex = False
 
     @property
     def kinks(self) -> tuple[float, ...]:
@@ -76,6 +77,19 @@ class Channel(nn.Module, abc.ABC):
 
     def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
         return Evidence(self.log_partition(y, omega, V), *self.score(y, omega, V))
+
+    def _evidence_for(
+        self, name: str, y: Tensor, omega: Tensor, V: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """Terms whose two sums have the parameter's next value under EM as their ratio."""
+        return None
+
+    def _evidence_for_field_noise(
+        self, noise: Tensor, y: Tensor, omega: Tensor, V: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """MacKay's form: the likelihood is stationary in such a noise once E g^2 = -E dg."""
+        g, dg = self.score(y, omega, V)
+        return noise * squared_modulus(g), -dg
 
     def _label_probabilities(self, omega: Tensor, V: Tensor) -> Tensor:
         """Z_out for each label, along a new last axis."""

@@ -44,6 +44,15 @@ class _Threshold(JointChannel):
         flip = constant(self.flip, omega).clamp(min=torch.finfo(omega.dtype).tiny)
         return clean.scaled(torch.log1p(-2 * flip)).plus(flat(flip.log()))
 
+    def _evidence_for(
+        self, name: str, y: Tensor, omega: Tensor, V: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        noise, flip = constant(self.noise, omega), constant(self.flip, omega)
+        if name == "noise":
+            return self._evidence_for_field_noise(noise, y, omega, V)
+        kept, flipped = (self._noiseless(label, omega, V + noise).log_z for label in (y, -y))
+        return torch.sigmoid(flipped - kept + flip.logit()), torch.ones_like(y)
+
     def sample(self, z: Tensor, generator: torch.Generator | None = None) -> Tensor:
         noisy = z + constant(self.noise, z).sqrt() * normal_like(z, generator)
         # A tie has probability zero, but rounding can make one, and 0 is not a label.

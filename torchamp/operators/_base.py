@@ -1,10 +1,15 @@
 """What AMP asks of F."""
 
 import abc
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from torchamp._precision import full_precision
+from torchamp._storage import require_room
+from torchamp._tensors import as_inputs, as_precision
 
 BACKENDS = ("auto", "torch", "numba")
 
@@ -12,25 +17,88 @@ BACKENDS = ("auto", "torch", "numba")
 class Operator(abc.ABC):
     """A matrix of shape (*batch, M, N), known through its products.
 
-    Vectors come as rows, (*batch, count, length), so that both products run along the memory of F.
-    `dtype` and `device` are those of the run.
+    Inside, vectors come as rows, (*batch, count, length), so that both products run along the
+    memory of F. For a complex matrix, "transposed" includes the conjugate.
     """
 
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    _has_orthonormal_rows = False
+
+    def multiply(self, x: Any) -> Tensor:
+        """F x, from (..., N) to (..., M)."""
+        return self._checked_product("x", x, transpose=False)
+
+    def multiply_transposed(self, y: Any) -> Tensor:
+        """F^T y, from (..., M) to (..., N)."""
+        return self._checked_product("y", y, transpose=True)
+
+    def to_dense(self) -> Tensor:
+        """The entries, as a plain tensor."""
+        *batch, m, n = self.shape
+        require_room(self.shape, self.dtype, self.device, "its products instead")
+        identity = torch.eye(min(m, n), dtype=self.dtype, device=self.device).expand(*batch, -1, -1)
+        with full_precision(identity):
+            product = self._times(identity.contiguous(), m < n, "torch")
+        return product.conj().resolve_conj() if m < n else product.mT
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """On another device, or for a run in another precision, as by `Tensor.to`."""
+        like = torch.empty(0, dtype=self.dtype.to_real(), device=self.device).to(*args, **kwargs)
+        return copy.copy(self)._place(like.device, as_precision(like.dtype.to_real()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.shape)})"
 
     @abc.abstractmethod
     def _times(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
-        """F, or F^T, times each row."""
+        """F, or F^T, times each row. The rows are complex if and only if F is."""
 
-    @abc.abstractmethod
     def _squared_times(self, rows: Tensor, transpose: bool) -> Tensor:
-        """The same with every entry of F squared."""
+        """The same with the squared modulus of each entry. By default these are all alike."""
+        total = self._mean_square_entry() * rows.sum(-1, keepdim=True)
+        return total.expand(*rows.shape[:-1], self.shape[-1 if transpose else -2])
 
-    @abc.abstractmethod
-    def to(self, *args: Any, **kwargs: Any) -> "Operator":
-        """On another device, or for a run in another precision, as by `Tensor.to`."""
+    def _mean_square_entry(self) -> float:
+        return 1 / self.shape[-1]
+
+    def _place(self, device: torch.device, precision: torch.dtype) -> Self:
+        """Move this shallow copy. `precision` is real, even for a complex matrix."""
+        raise NotImplementedError
+
+    def _on_columns(
+        self, columns: Tensor, transpose: bool, backend: str = "auto", squared: bool = False
+    ) -> Tensor:
+        """The product with (..., length, K), whose batch axes end in those of F."""
+        if columns.is_complex() and not self.dtype.is_complex:
+            parts = torch.stack([columns.real, columns.imag])
+            return torch.complex(*self._on_columns(parts, transpose, backend).unbind())
+        if self.dtype.is_complex and not squared:
+            columns = columns.to(columns.dtype.to_complex())
+        # Vectors that share a matrix become more rows, so that it is read once for them all.
+        own = len(self.shape) - 2
+        sharing = tuple(range(columns.dim() - 2 - own))
+        folded = tuple(own + axis for axis in sharing)
+        rows = columns.mT.movedim(sharing, folded)
+        shape = rows.shape[:-1]
+        rows = rows.flatten(own, -2).contiguous()
+        if squared:
+            product = self._squared_times(rows, transpose)
+        else:
+            product = self._times(rows, transpose, backend)
+        return product.reshape(*shape, product.shape[-1]).movedim(folded, sharing).mT
+
+    def _checked_product(self, name: str, value: Any, transpose: bool) -> Tensor:
+        vectors = in_precision(as_inputs(name, value, allow_complex=True), self)
+        shape = (*self.shape[:-2], self.shape[-2 if transpose else -1])
+        if vectors.shape[-len(shape) :] != shape:
+            raise ValueError(
+                f"The shape of {name} must end in {shape}, got {tuple(vectors.shape)}. Flatten an "
+                "image first."
+            )
+        with full_precision(vectors):
+            return self._on_columns(vectors[..., None], transpose)[..., 0]
 
     def _row_squares(self) -> Tensor:
         """The squared norm of each row."""
@@ -40,7 +108,9 @@ class Operator(abc.ABC):
         return self._squared_times(self._ones(self.shape[-2]), True)[..., 0, :]
 
     def _ones(self, length: int) -> Tensor:
-        return torch.ones(*self.shape[:-2], 1, length, dtype=self.dtype, device=self.device)
+        return torch.ones(
+            *self.shape[:-2], 1, length, dtype=self.dtype.to_real(), device=self.device
+        )
 
     def _for_kernels(self, backend: str, *operands: Tensor) -> tuple[Tensor, Tensor] | None:
         """The stored entries and each row's scale, if the compiled kernels should read them."""
@@ -66,7 +136,7 @@ class Operator(abc.ABC):
         return parts
 
 
-class Linear(torch.autograd.Function):
+class Product(torch.autograd.Function):
     """A product whose gradient is the transposed product, so that autograd stores nothing of F."""
 
     @staticmethod
@@ -76,7 +146,13 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return Linear.apply(gradient.contiguous(), *ctx.adjoint), None, None, None
+        return Product.apply(gradient.contiguous(), *ctx.adjoint), None, None, None
+
+
+def in_precision(tensor: Tensor, like: Tensor | Operator) -> Tensor:
+    """On the device of `like` and as precise, but real or complex as before."""
+    precision = like.dtype.to_real()
+    return tensor.to(like.device, precision.to_complex() if tensor.is_complex() else precision)
 
 
 def is_recorded(*tensors: Tensor) -> bool:

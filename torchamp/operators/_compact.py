@@ -3,14 +3,14 @@
 import copy
 import functools
 import os
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from torchamp._storage import allocated
-from torchamp._tensors import as_precision, as_real_tensor, require_finite, require_matrix
-from torchamp.operators._base import Linear, Operator
+from torchamp._tensors import as_tensor, require_finite, require_matrix
+from torchamp.operators._base import Operator, Product
 from torchamp.operators._dense import Dense, row_blocks
 
 INTEGERS = {8: torch.int8, 16: torch.int16}
@@ -46,7 +46,7 @@ class Compact(Operator):
         scale: Any = None,
         file: str | os.PathLike[str] | None = None,
     ) -> None:
-        F = as_real_tensor("F", F).detach()
+        F = as_tensor("F", F).detach()
         require_matrix(F)
         self.shape, self.dtype, self.device = F.shape, torch.float32, F.device
         is_integer = F.dtype in INTEGERS.values()
@@ -69,10 +69,8 @@ class Compact(Operator):
         """The entries that the integers stand for."""
         return self.values.to(self.dtype).mul_(self.scale[..., None])
 
-    def to(self, *args: Any, **kwargs: Any) -> "Compact":
-        scale = self.scale.to(*args, **kwargs)
-        as_precision(scale.dtype)
-        return self._with(self.values.to(scale.device), scale)
+    def _place(self, device: torch.device, precision: torch.dtype) -> Self:
+        return self._with(self.values.to(device), self.scale.to(device, precision))
 
     def __getitem__(self, rows: slice) -> "Compact":
         """A slice along the first axis, without a copy."""
@@ -83,7 +81,7 @@ class Compact(Operator):
     def __repr__(self) -> str:
         return f"Compact(shape={tuple(self.shape)}, bits={8 * self.values.element_size()})"
 
-    def _with(self, values: Tensor, scale: Tensor) -> "Compact":
+    def _with(self, values: Tensor, scale: Tensor) -> Self:
         other = copy.copy(self)
         vars(other).pop("_norms", None)
         other.values, other.scale = values, scale
@@ -93,8 +91,8 @@ class Compact(Operator):
     def _times(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
         integers, scale = Dense(self.values), self.scale[..., None, :]
         if transpose:
-            return Linear.apply(scale * rows, integers, True, backend)
-        return scale * Linear.apply(rows, integers, False, backend)
+            return Product.apply(scale * rows, integers, True, backend)
+        return scale * Product.apply(rows, integers, False, backend)
 
     def _squared_times(self, rows: Tensor, transpose: bool) -> Tensor:
         integers, square = Dense(self.values), self.scale[..., None, :].square()
@@ -123,7 +121,7 @@ def integer_type(bits: Any) -> torch.dtype:
 
 
 def _as_scale(value: Any, F: Tensor) -> Tensor:
-    scale = as_real_tensor("scale", value).detach().to(F.device, torch.float32)
+    scale = as_tensor("scale", value).detach().to(F.device, torch.float32)
     if scale.shape not in ((), F.shape[:-1]):
         raise ValueError(
             f"scale must be one number, or have shape {tuple(F.shape[:-1])} with one for each row; "

@@ -1,12 +1,11 @@
 """A stored F, served by compiled kernels where they pay and by plain torch elsewhere."""
 
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchamp._precision import full_precision
-from torchamp._tensors import as_inputs
 from torchamp.operators._base import Operator, is_recorded
 
 # Below this many entries a whole run takes less time than loading the kernels.
@@ -24,8 +23,13 @@ class Dense(Operator):
         self.values = values
         self.shape, self.dtype, self.device = values.shape, values.dtype, values.device
 
-    def to(self, *args: Any, **kwargs: Any) -> "Dense":
-        return Dense(as_inputs("F", self.values.to(*args, **kwargs)))
+    def to_dense(self) -> Tensor:
+        return self.values
+
+    def _place(self, device: torch.device, precision: torch.dtype) -> Self:
+        dtype = precision.to_complex() if self.dtype.is_complex else precision
+        self.values, self.dtype, self.device = self.values.to(device, dtype), dtype, device
+        return self
 
     def _times(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
         F = self.values
@@ -41,7 +45,8 @@ class Dense(Operator):
         if F.dtype != rows.dtype:
             return self._by_blocks(rows, transpose, squared=False)
         with full_precision(rows):
-            return rows @ (F if transpose else F.mT)
+            # Conjugating the rows twice spares a copy of F.
+            return (rows.conj() @ F).conj().resolve_conj() if transpose else rows @ F.mT
 
     def _squared_times(self, rows: Tensor, transpose: bool) -> Tensor:
         return self._by_blocks(rows, transpose, squared=True)
@@ -59,10 +64,11 @@ class Dense(Operator):
         out = rows.new_zeros(*rows.shape[:-1], self.shape[-1 if transpose else -2])
         with full_precision(rows):
             for span in row_blocks(self.values):
-                block = self.values[..., span, :].to(rows.dtype)
+                block = self.values[..., span, :]
+                block = (block.abs() if squared and block.is_complex() else block).to(rows.dtype)
                 block = block.square() if squared else block
                 if transpose:
-                    out += rows[..., span] @ block
+                    out += rows[..., span] @ block.conj()
                 else:
                     out[..., span] = rows @ block.mT
         return out
@@ -72,14 +78,11 @@ class Dense(Operator):
         wanted = backend == "numba" or (backend == "auto" and F.shape[-2:].numel() >= _LARGE)
         return (
             wanted
+            and not F.is_complex()
             and F.device.type == "cpu"
             and F[(0,) * (F.dim() - 2)].is_contiguous()
             and not is_recorded(F, *operands)
         )
-
-
-def as_operator(F: Tensor | Operator) -> Operator:
-    return F if isinstance(F, Operator) else Dense(F)
 
 
 def row_blocks(F: Tensor) -> list[slice]:

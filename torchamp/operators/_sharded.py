@@ -1,17 +1,16 @@
 """F split by rows among the ranks of `torch.distributed`."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchamp._tensors import as_inputs, require_matrix
 from torchamp.operators._base import Operator, is_recorded
-from torchamp.operators._dense import Dense, as_operator
+from torchamp.operators._dense import Dense
+from torchamp.operators._matrix import as_matrix, as_operator
 
 
 class Sharded(Operator):
@@ -25,7 +24,7 @@ class Sharded(Operator):
         result = ta.solve(ta.GAMP(model), data)
 
     Args:
-        local: this rank's rows: a tensor, an array or a `Compact`. Their number may differ.
+        local: this rank's rows: anything that `GLMData` takes. Their number may differ.
         group: the process group, by default that of all ranks.
 
     Attributes:
@@ -36,8 +35,7 @@ class Sharded(Operator):
     def __init__(self, local: Any, group: Any = None) -> None:
         if isinstance(local, Sharded):
             raise TypeError("This matrix is already sharded; use it as it is.")
-        self.local = local if isinstance(local, Operator) else as_inputs("F", local)
-        require_matrix(self.local)
+        self.local = as_matrix(local)
         self.group, self.dtype, self.device = group, self.local.dtype, self.local.device
         *batch, m, n = self.local.shape
         counts, kinds = zip(
@@ -50,11 +48,11 @@ class Sharded(Operator):
         first = sum(counts[: dist.get_rank(group)])
         self.rows, self.shape = slice(first, first + m), torch.Size((*batch, sum(counts), n))
 
-    def to(self, *args: Any, **kwargs: Any) -> "Sharded":
-        other, moved = copy.copy(self), self._local.to(*args, **kwargs)
-        other.local = moved.values if isinstance(moved, Dense) else moved
-        other.dtype, other.device = moved.dtype, moved.device
-        return other
+    def _place(self, device: torch.device, precision: torch.dtype) -> Self:
+        moved = self._local.to(device, precision)
+        self.local = moved.values if isinstance(moved, Dense) else moved
+        self.dtype, self.device = moved.dtype, moved.device
+        return self
 
     def __repr__(self) -> str:
         return f"Sharded(shape={tuple(self.shape)}, rows={self.rows.start}:{self.rows.stop})"
@@ -96,8 +94,8 @@ class Sharded(Operator):
         packed = torch.cat([part.flatten() for part in parts])
         with _talking():
             dist.all_reduce(packed, group=self.group)
-        pieces = packed.split([part.numel() for part in parts])
-        return tuple(piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True))
+        pieces = zip(packed.split([part.numel() for part in parts]), parts, strict=True)
+        return tuple((s if part.is_complex() else s.real).view(part.shape) for s, part in pieces)
 
     def _largest(self, value: Tensor) -> Tensor:
         """Over all ranks."""

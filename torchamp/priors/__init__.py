@@ -1,6 +1,8 @@
 """Laws of the teacher's weights."""
 
 from torchamp.priors._base import Prior
+from torchamp.priors._complex import ComplexGaussBernoulli, ComplexGaussian
+from torchamp.priors._l1 import L1
 from torchamp.priors._laplace import Laplace
 from torchamp.priors._mixtures import (
     Discrete,
@@ -9,8 +11,12 @@ from torchamp.priors._mixtures import (
     GaussianMixture,
     Rademacher,
 )
+from torchamp.priors._sections import Sections
 
 __all__ = [
+    "L1",
+    "ComplexGaussBernoulli",
+    "ComplexGaussian",
     "Discrete",
     "GaussBernoulli",
     "Gaussian",
@@ -18,4 +24,5 @@ __all__ = [
     "Laplace",
     "Prior",
     "Rademacher",
+    "Sections",
 ]

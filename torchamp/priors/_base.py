@@ -20,6 +20,9 @@ class Prior(nn.Module, abc.ABC):
 
     # The largest A, in units of 1 / variance, at which `_log_marginal` is still accurate.
     _largest_precision = 1e8
+    _is_complex = False
+    # False for a penalty, whose `denoise` gives a minimiser and its slope rather than moments.
+    _is_bayesian = True
 
     @abc.abstractmethod
     def denoise(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,6 +44,18 @@ class Prior(nn.Module, abc.ABC):
     def extra_repr(self) -> str:
         return describe(self)
 
+    def _whole_size(self, n: int) -> int:
+        """The least number of weights, from n up, that this prior can describe."""
+        return n
+
+    def _check_size(self, n: int) -> None:
+        if self._whole_size(n) != n:
+            raise ValueError(f"{self} cannot describe {n} weights; take {self._whole_size(n)}.")
+
+    def _evidence_for(self, name: str, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Terms whose two sums have the parameter's next value under EM as their ratio."""
+        return None
+
     def _check_units(self, k: int) -> None:
         """Raise unless `_coupled` can serve k hidden units."""
         raise ValueError(
@@ -54,7 +69,7 @@ class Prior(nn.Module, abc.ABC):
 
     def _moments(self, like: Tensor = FLOAT64) -> tuple[Tensor, Tensor]:
         """The prior's own mean and variance."""
-        zero = like.new_zeros(())
+        zero = like.real.new_zeros(())
         return self.denoise(zero, zero)
 
     @torch.no_grad()

@@ -54,6 +54,10 @@ class Laplace(Prior):
         pair = torch.empty((2, *shape), dtype=torch.float64).exponential_(generator=generator)
         return as_float("scale", self.scale) * (pair[0] - pair[1])
 
+    def _evidence_for(self, name: str, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor] | None:
+        root, half, log_weights = self._halves(A, B)
+        return (log_weights.softmax(0) * half.mean).sum(0) / root, torch.ones_like(B)
+
     def _log_marginal(self, A: Tensor, B: Tensor) -> Tensor:
         rate = 1 / constant(self.scale, B)
         log_mass = self._halves(A, B)[1].log_mass

@@ -15,6 +15,7 @@ from torchamp._parameters import (
     as_tensors,
     constant,
 )
+from torchamp._units import squared_modulus
 from torchamp.priors._base import Prior
 from torchamp.priors._coupled import MOST_ASSIGNMENTS, coupled_posterior
 
@@ -49,7 +50,7 @@ class _Mixture(Prior):
         _, log_weights, means, variances = self._posterior(*as_tensors(A, B))
         weights = log_weights.softmax(0)
         mean = (weights * means).sum(0)
-        return mean, (weights * (variances + (means - mean).square())).sum(0)
+        return mean, (weights * (variances + squared_modulus(means - mean))).sum(0)
 
     def log_partition(self, A: Tensor, B: Tensor) -> Tensor:
         A, B = as_tensors(A, B)
@@ -62,6 +63,20 @@ class _Mixture(Prior):
         chosen = torch.bucketize(uniform, probs.cumsum(0)[:-1], right=True)
         normal = torch.randn(tuple(shape), generator=generator, dtype=torch.float64)
         return means[chosen] + variances[chosen].sqrt() * normal
+
+    def _evidence_for(self, name: str, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor] | None:
+        _, log_weights, means, _ = self._posterior(A, B)
+        weights, (_, centres, variances) = log_weights.softmax(0), self._components(B)
+        if name == "probs":
+            return weights, torch.ones_like(weights)
+        # The other parameters describe the last component.
+        if name == "density":
+            return weights[-1], torch.ones_like(weights[-1])
+        if name == "mean":
+            return weights[-1] * means[-1], weights[-1]
+        # MacKay's form has the fixed points of plain EM, and gets there far sooner.
+        resolved = A * variances[-1] / (1 + A * variances[-1])
+        return weights[-1] * squared_modulus(means[-1] - centres[-1]), weights[-1] * resolved
 
     def _check_units(self, k: int) -> None:
         count = len(self._landmarks())

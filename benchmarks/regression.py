@@ -1,0 +1,89 @@
+"""AMP against scikit-learn: on a large Gaussian problem, and on its own real data sets."""
+
+import time
+import warnings
+
+import numpy as np
+from sklearn import datasets, linear_model
+from sklearn.model_selection import KFold, cross_validate
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import torchamp as ta
+from benchmarks._timing import ratio, report, seconds
+from torchamp.estimators import AMPClassifier, AMPRegressor
+
+TRUTH = ta.GLM(ta.priors.GaussBernoulli(0.1), ta.channels.Linear(1e-3))
+GUESS = ta.GLM(ta.priors.GaussBernoulli(0.5), ta.channels.Linear(0.1))
+TOLERANCES = 10 ** -np.arange(1, 6.1, 0.5)
+
+
+def run() -> None:
+    print("M = 5000, N = 10000, density 0.1, noise 1e-3, float32. Each side gets its own layout")
+    teacher, data = TRUTH.sample(10_000, 0.5, seed=0)
+    F, y = data.F.numpy(), data.y.numpy()
+    X = np.asfortranarray(F)
+    for penalty in 0.2, 0.03:
+        compare_lasso(F, X, y, penalty)
+
+    def error(estimate: np.ndarray) -> float:
+        return float(np.square(estimate - teacher.numpy()).mean())
+
+    def tuned() -> ta.Result:
+        return ta.solve(ta.EM(ta.GAMP(GUESS)), ta.GLMData(F, y))
+
+    start = time.perf_counter()
+    theirs = linear_model.LassoCV(fit_intercept=False).fit(X, y)
+    their_time, our_time = time.perf_counter() - start, seconds(tuned, 3)
+    report("LassoCV", their_time, "s")
+    report("  its error", error(theirs.coef_), "")
+    report("AMP with EM", our_time, "s")
+    report("  its error", error(tuned().mean.numpy()), "", at_most=error(theirs.coef_))
+    report("  speed-up", their_time / our_time, "times", at_least=10)
+    report(
+        "AMPRegressor, which also standardises", seconds(lambda: AMPRegressor().fit(F, y), 1), "s"
+    )
+
+
+def compare_lasso(F: np.ndarray, X: np.ndarray, y: np.ndarray, penalty: float) -> None:
+    """Each side runs at the loosest of its tolerances that gets within 1e-6 of the minimum."""
+    layer, wide = ta.GAMP(ta.GLM(ta.priors.L1(penalty), ta.channels.Linear(1.0))), F.astype(float)
+
+    def cost(x: np.ndarray) -> float:
+        return 0.5 * np.square(y - wide @ x).sum() + penalty * np.abs(x).sum(dtype=float)
+
+    def theirs(tol: float) -> np.ndarray:
+        options = {"fit_intercept": False, "copy_X": False, "tol": tol}
+        return linear_model.Lasso(penalty / len(y), **options).fit(X, y).coef_
+
+    def ours(tol: float) -> np.ndarray:
+        return ta.solve(layer, ta.GLMData(F, y), tol=tol).mean.numpy()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the loosest tolerances stop short, and say so
+        goal = (1 + 1e-6) * cost(theirs(1e-6))
+        mine, other = (next(t for t in TOLERANCES if cost(f(t)) <= goal) for f in (ours, theirs))
+    report(f"LASSO at penalty {penalty}, by AMP", seconds(lambda: ours(mine), 3), "s")
+    speed_up = ratio(lambda: theirs(other), lambda: ours(mine), 5)
+    report("  speed-up over Lasso", speed_up, "times", at_least=1)
+
+
+def run_tables() -> None:
+    print("Means over 5 shuffled folds. scikit-learn's models get standardised features")
+    for name in "breast_cancer", "digits", "diabetes":
+        X, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+        rivals = [linear_model.RidgeCV(np.logspace(-3, 3, 13)), linear_model.LassoCV()]
+        ours, scores = AMPRegressor(), ["r2"]
+        if name != "diabetes":
+            y, ours, scores = y % 2, AMPClassifier(), ["accuracy", "neg_log_loss"]
+            rivals = [linear_model.LogisticRegressionCV(max_iter=5000, scoring="neg_log_loss")]
+        for model in ours, *rivals:
+            whole = model if model is ours else make_pipeline(StandardScaler(), model)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)
+                found = cross_validate(
+                    whole, X, y, cv=KFold(shuffle=True, random_state=0), scoring=scores
+                )
+            report(f"{name}, {type(model).__name__}", found["fit_time"].mean(), "s")
+            for score in scores:
+                report(f"  {score}", found[f"test_{score}"].mean(), "")

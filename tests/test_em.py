@@ -1,0 +1,104 @@
+"""Parameters learned by EM, against the truth and against an exact maximum of the likelihood."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import optimize, stats
+
+import torchamp as ta
+from torchamp.channels import Abs, Door, Linear, Logistic, ReLU, Sign
+from torchamp.priors import (
+    ComplexGaussBernoulli,
+    Discrete,
+    GaussBernoulli,
+    Gaussian,
+    Laplace,
+    Rademacher,
+)
+
+SPARSE, GUESS = (ta.GLM(GaussBernoulli(d), Linear(s)) for d, s in ((0.1, 1e-3), (0.5, 0.1)))
+# The truth, the first guess, alpha, and what to learn if not the default.
+CASES = {
+    "sparse": (SPARSE, GUESS, 0.5, None),
+    "flips": (ta.GLM(Rademacher(), Sign(flip=0.05)), ta.GLM(Rademacher(), Sign(flip=0.2)), 4, None),
+    "probit": (ta.GLM(Gaussian(), Sign(noise=0.2)), ta.GLM(Gaussian(), Sign(noise=1)), 4, None),
+    "door": (ta.GLM(Rademacher(), Door(flip=0.03)), ta.GLM(Rademacher(), Door(flip=0.1)), 5, None),
+    "logistic": (ta.GLM(Gaussian(0, 4), Logistic()), ta.GLM(Gaussian(), Logistic()), 4, None),
+    "ReLU": (ta.GLM(Laplace(2), ReLU(0.1)), ta.GLM(Laplace(), ReLU(0.5)), 4, None),
+    "modulus": (ta.GLM(Gaussian(), Abs(0.01)), ta.GLM(Gaussian(0, 9), Abs(1)), 4, None),
+    "complex": (
+        ta.GLM(ComplexGaussBernoulli(0.1), Linear(1e-3)),
+        ta.GLM(ComplexGaussBernoulli(0.5), Linear(0.1)),
+        0.5,
+        None,
+    ),
+    "mean": (
+        ta.GLM(GaussBernoulli(0.2, 2), Linear(0.1)),
+        GUESS,
+        1,
+        ["prior.mean", "prior.density"],
+    ),
+    "probs": (
+        ta.GLM(Discrete([0, 1], [0.8, 0.2]), Linear(0.02)),
+        ta.GLM(Discrete([0, 1], [0.5, 0.5]), Linear(0.02)),
+        1,
+        "prior.probs",
+    ),
+}
+
+
+@pytest.mark.parametrize("layer", [ta.GAMP, ta.VAMP])
+@pytest.mark.parametrize("case", CASES)
+def test_it_finds_the_parameters_and_does_as_well_as_knowing_them(case, layer):
+    truth, guess, alpha, learn = CASES[case]
+    teachers, data = truth.sample(400, alpha, 0, batch=6, shared_matrix=True)
+    before, em = repr(guess), ta.EM(layer(guess), learn)
+    found, known = (ta.solve(one, data, tol=1e-3) for one in (em, layer(truth)))
+    for kind, _, name in (full.partition(".") for full in em.learn):
+        learned, actual = (getattr(getattr(m, kind), name) for m in (found.model, truth))
+        # The scarcest evidence is the 240 nonzero weights of the sparse cases.
+        assert learned == pytest.approx(actual, rel=3 * (2 / 240) ** 0.5)
+    errors = [ta.metrics.mse(truth, r.mean, teachers).mean() for r in (found, known)]
+    assert errors[0] < 1.05 * errors[1] + 1e-6
+    assert repr(guess) == before
+
+
+def test_with_vamp_a_gaussian_model_gets_its_exact_maximum_likelihood():
+    model = ta.GLM(Gaussian(), Linear(0.3))
+    _, data = model.sample(30, 2.0, 0, dtype=torch.float64)
+    F = (data.F + data.F.roll(1, 1)).numpy()
+
+    def cost(logs):
+        covariance = np.exp(logs[0]) * F @ F.T + np.exp(logs[1]) * np.eye(60)
+        return -stats.multivariate_normal(cov=covariance).logpdf(data.y)
+
+    best = optimize.minimize(cost, [0, 0], method="Nelder-Mead", options={"xatol": 1e-7}).x
+    found = ta.solve(ta.EM(ta.VAMP(model)), ta.GLMData(F, data.y)).model
+    assert (found.prior.variance, found.channel.noise) == pytest.approx(np.exp(best), rel=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e5])
+def test_labels_may_be_in_any_units(unit):
+    _, data = SPARSE.sample(500, 0.5, 0)
+    plain, scaled = (
+        ta.solve(ta.EM(ta.GAMP(GUESS)), ta.GLMData(data.F, u * data.y)) for u in (1, unit)
+    )
+    torch.testing.assert_close(scaled.mean / unit, plain.mean, rtol=0, atol=1e-4)
+
+
+def test_noiseless_data_are_recovered_exactly():
+    teacher, data = ta.GLM(SPARSE.prior, Linear()).sample(1000, 0.5, 0)
+    result = ta.solve(ta.EM(ta.GAMP(GUESS)), data, max_steps=150, tol=0)
+    assert ta.metrics.mse(SPARSE, result.mean, teacher) < 1e-11
+    assert result.model.prior.density == pytest.approx(
+        (teacher != 0).double().mean().item(), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "learn"),
+    [(ta.GLM(Rademacher(), Sign()), None), (SPARSE, ["density"]), (SPARSE, ["channel.flip"])],
+)
+def test_what_cannot_be_learned_is_refused(model, learn):
+    with pytest.raises(ValueError, match="EM can learn"):
+        ta.EM(ta.GAMP(model), learn)

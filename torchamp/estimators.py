@@ -1,0 +1,129 @@
+"""Bayesian linear models for scikit-learn, which must be installed: pip install ".[sklearn]"."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+
+from torchamp._regression import MAX_STEPS, regress
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "torchamp.estimators needs scikit-learn 1.6 or later: pip install -U scikit-learn"
+    ) from error
+
+__all__ = ["AMPClassifier", "AMPRegressor"]
+
+_INPUTS: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self, prior: str = "auto", *, max_iter: int = MAX_STEPS, tol: float | None = None
+    ) -> None:
+        self.prior, self.max_iter, self.tol = prior, max_iter, tol
+
+    def _fit(self, X: Any, y: np.ndarray, is_binary: bool) -> Self:
+        found = regress(
+            X, y, is_binary=is_binary, prior=self.prior, max_steps=self.max_iter, tol=self.tol
+        )
+        if found.status != "CONVERGED":
+            message = f"{found.method} ended with status {found.status}. Raise max_iter or tol."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        self._posterior = found
+        self.coef_, self.coef_std_, self.intercept_ = (
+            found.weights,
+            found.deviations,
+            found.intercept,
+        )
+        self.density_, self.method_, self.n_iter_ = found.density, found.method, found.steps
+        return self
+
+    def _inputs(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return validate_data(self, X, reset=False, **_INPUTS)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class AMPRegressor(RegressorMixin, _Estimator):
+    """Bayesian linear regression, with the sparsity, scale and noise learned from the data.
+
+    Features are standardised inside, and there is an intercept. A large matrix with independent
+    entries gets `GAMP`, and any other `VAMP`.
+
+    Args:
+        prior: "sparse" is Gauss-Bernoulli, and "gaussian" is ridge regression. "auto" takes the
+            first of those two that converges.
+        max_iter, tol: as `max_steps` and `tol` in `solve`. `tol` is 1e-4, or 1e-3 for a classifier.
+
+    Attributes:
+        coef_, coef_std_, intercept_: posterior means and deviations, in the units of X and y.
+        noise_, density_: the learned variance of the noise, and fraction of nonzero weights.
+        method_, n_iter_: what was run, and for how many steps.
+
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> mean, deviation = AMPRegressor().fit(X, y).predict(X, return_std=True)
+    >>> round(float(np.mean(abs(y - mean) < 2 * deviation)), 1)
+    1.0
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, y_numeric=True, ensure_min_samples=2, **_INPUTS)
+        self.noise_ = self._fit(X, y, is_binary=False)._posterior.noise
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The posterior mean of y, and if asked its deviation, which includes the noise."""
+        X = self._inputs(X)
+        mean = self._posterior.field(X)
+        return (mean, self._posterior.label_deviation(X)) if return_std else mean
+
+
+class AMPClassifier(ClassifierMixin, _Estimator):
+    """Bayesian logistic regression for any two labels.
+
+    Arguments and attributes are as in `AMPRegressor`, less `noise_`. `coef_` has the shape (1, N),
+    and gives the log odds of `classes_[1]`.
+
+    >>> classifier = AMPClassifier().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
+    >>> classifier.predict([[5]]).tolist()
+    ['yes']
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, ensure_min_samples=2, **_INPUTS)
+        classes, codes = np.unique(y, return_inverse=True)
+        if len(classes) != 2:
+            check_classification_targets(y)
+            raise ValueError(
+                f"Only binary classification is supported. y has {len(classes)} class"
+                f"{'es' * (len(classes) > 1)}; for more than two, use OneVsRestClassifier."
+            )
+        self._fit(X, 2 * codes - 1, is_binary=True).classes_ = classes
+        self.coef_, self.coef_std_ = self.coef_[None], self.coef_std_[None]
+        self.intercept_ = np.array([self.intercept_])  # type: ignore[assignment]
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        X = self._inputs(X)
+        return self.classes_[(self._posterior.field(X) > 0).astype(int)]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Averaged over the posterior, and so nearer 1/2 where the weights are unsure."""
+        X = self._inputs(X)
+        return self._posterior.probabilities(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags

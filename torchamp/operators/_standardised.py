@@ -1,0 +1,99 @@
+"""F with its columns centred and rescaled, without a copy."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchamp.operators._base import Operator
+from torchamp.operators._matrix import as_matrix, as_operator
+
+
+class Standardised(Operator):
+    """The matrix (F_ij - means_j) * factors_j, whose columns have mean 0 and mean square 1 / N.
+
+    A sparse F stays sparse. The prior then describes the weights of the standardised columns; those
+    of the original ones are `factors * weights`. Constant columns become zero. To keep the model as
+    it is, use the options `centre` and `variances` of `GAMP` instead.
+
+    >>> Standardised(torch.tensor([[1.0], [5.0]])).to_dense()
+    tensor([[-1.],
+            [ 1.]])
+    """
+
+    def __init__(self, F: Any, *, centre: bool = True, rescale: bool = True) -> None:
+        self._inner = inner = as_operator(as_matrix(F))
+        if inner.dtype.is_complex or inner._local is not inner:
+            raise TypeError(f"Only a real matrix on one rank can be standardised, got {inner!r}.")
+        self.shape, self.dtype, self.device = inner.shape, inner.dtype, inner.device
+        m, n = self.shape[-2:]
+        self.means = column_means(inner) * centre
+        self.factors = torch.ones_like(self.means)
+        if rescale:
+            variances = Centred(inner, self.means)._column_squares() / m
+            varies = variances > 0
+            self.factors = varies * (n * torch.where(varies, variances, 1)).rsqrt()
+
+    def _place(self, device: torch.device, precision: torch.dtype) -> Self:
+        self._inner = copy.copy(self._inner)._place(device, precision)
+        self.means, self.factors = (t.to(device, precision) for t in (self.means, self.factors))
+        self.dtype, self.device = precision, device
+        return self
+
+    def _times(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
+        centred, factors = Centred(self._inner, self.means), self.factors[..., None, :]
+        if transpose:
+            return factors * centred._times(rows, True, backend)
+        return centred._times(factors * rows, False, backend)
+
+    def _squared_times(self, rows: Tensor, transpose: bool) -> Tensor:
+        centred, squares = Centred(self._inner, self.means), self.factors[..., None, :].square()
+        if transpose:
+            return squares * centred._squared_times(rows, True)
+        return centred._squared_times(squares * rows, False)
+
+
+class Centred(Operator):
+    """F less the given column means, (*batch, N)."""
+
+    def __init__(self, F: Operator, means: Tensor) -> None:
+        self._inner, self._means = F, means[..., None, :]
+        self.shape, self.dtype, self.device = F.shape, F.dtype, F.device
+
+    def _times(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
+        product = self._inner._times(rows, transpose, backend)
+        if transpose:
+            return product - self._means * rows.sum(-1, keepdim=True)
+        return product - (self._means * rows).sum(-1, keepdim=True)
+
+    def _squared_times(self, rows: Tensor, transpose: bool) -> Tensor:
+        F, means = self._inner, self._means
+        if transpose:
+            rest = means * (means * rows.sum(-1, keepdim=True) - 2 * F._times(rows, True, "auto"))
+        else:
+            weighted = means * rows
+            rest = (means * weighted).sum(-1, keepdim=True) - 2 * F._times(weighted, False, "auto")
+        whole = F._squared_times(rows, transpose)
+        # What is left of a constant column is rounding error, of either sign.
+        is_real = (whole + rest).abs() > 100 * torch.finfo(self.dtype).eps * whole.abs()
+        return is_real * (whole + rest)
+
+    @property
+    def _local(self) -> Operator:
+        local = self._inner._local
+        return self if local is self._inner else Centred(local, self._means[..., 0, :])
+
+    def _own(self, whole: Tensor, axis: int) -> Tensor:
+        return self._inner._own(whole, axis)
+
+    def _whole(self, own: Tensor, axis: int) -> Tensor:
+        return self._inner._whole(own, axis)
+
+    def _summed(self, *parts: Tensor) -> tuple[Tensor, ...]:
+        return self._inner._summed(*parts)
+
+
+def column_means(F: Operator) -> Tensor:
+    m = F.shape[-2]
+    return F._times(F._ones(m), True, "auto")[..., 0, :] / m

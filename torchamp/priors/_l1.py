@@ -1,0 +1,35 @@
+"""The LASSO's penalty, in the place of a prior."""
+
+import torch
+from torch import Tensor
+
+from torchamp._parameters import FLOAT64, Parameter, as_parameter, as_tensors, constant
+from torchamp.priors._base import Prior
+
+
+class L1(Prior):
+    """Soft thresholding, for use with `Linear(noise)`.
+
+    AMP then minimises |y - F x|^2 / (2 noise) + penalty |x|_1.
+    That is scikit-learn's `Lasso` with alpha = penalty * noise / M. The "variance" of a result is
+    the slope of its estimate and not an error, and there are no teachers to draw.
+
+    >>> L1(penalty=1.0).denoise(torch.tensor(2.0), torch.tensor([0.5, 3.0]))
+    (tensor([0., 1.]), tensor([0.0000, 0.5000]))
+    """
+
+    _is_bayesian = False
+
+    def __init__(self, penalty: Parameter) -> None:
+        super().__init__()
+        self.penalty = as_parameter("penalty", penalty, "(0, inf)")
+
+    def denoise(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+        A, B = as_tensors(A, B)
+        excess = B.abs() - constant(self.penalty, B)
+        slope = (excess > 0) / A.clamp(min=torch.finfo(A.dtype).tiny ** 0.5)
+        return slope * excess * B.sign(), slope
+
+    def _moments(self, like: Tensor = FLOAT64) -> tuple[Tensor, Tensor]:
+        """Those of the Laplace law with this penalty."""
+        return like.new_zeros(()), 2 / constant(self.penalty, like).square()
