@@ -108,7 +108,7 @@ def test_a_large_table_gets_the_method_that_suits_it(kind, monkeypatch):
     ids=["constant features", "constant labels", "copies, no noise"],
 )
 def test_degenerate_tables(X, y, expected):
-    assert AMPRegressor().fit(X, y).predict(X) == pytest.approx(expected, abs=1e-4)
+    assert AMPRegressor(tol=1e-7).fit(X, y).predict(X) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_fit_that_stops_short_says_so():

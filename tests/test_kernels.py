@@ -36,9 +36,9 @@ def test_sweep_matches_float64_even_for_outlying_rows(channel, V):
     F[5] *= 300
     a = teacher + V.sqrt() * torch.randn(67, generator=seeded())
     offset = 0.1 * V.sqrt() * torch.randn(len(F), generator=seeded(1))
-    _, g, dg, field = Products(F, Units(), "numba")._one_pass(
-        a, offset, channel, data.y, V, torch.ones(())
-    )
+    products, arguments = Products(F, Units(), "numba"), (a, offset, channel, data.y, V)
+    fused = products._one_pass(*arguments, torch.ones(()))
+    _, g, dg, field = fused or products._two_passes(*arguments, None)
     expected = channel.score(data.y.double(), F.double() @ a.double() - offset, V.double())
     # Rounding omega in float32 moves the score by this much, whatever the method.
     rounding = 1e-5 / V.item() ** 0.5

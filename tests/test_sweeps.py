@@ -11,6 +11,7 @@ import time
 from unittest import mock
 
 import pytest
+import torch
 
 import torchamp as ta
 import train
@@ -52,7 +53,8 @@ _torchamp_command.main()
 """
     arguments = "curve perceptron --n 100 --alphas 1,2 --seeds 12 --dtype float64 --device cpu"
     command = [sys.executable, "-c", script, *arguments.split(), "--out", tmp_path]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    same_threads = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=same_threads) as process:
         while len(list(tmp_path.glob("finished/*.json"))) < 5 and process.poll() is None:
             time.sleep(0.05)
         process.send_signal(sent)

@@ -36,9 +36,9 @@ def test_conjugate_gradients_agree_with_the_decomposition(alpha):
     teacher, data = ill_conditioned(SPARSE, 400, alpha, 30)
     exact, found = (ta.solve(ta.VAMP(SPARSE, solver=s), data, tol=1e-6) for s in ("svd", "cg"))
     assert (found.mean - exact.mean).norm() < 0.1 * (exact.mean - teacher).norm()
-    # The spectrum comes from four random vectors.
+    # The spectrum comes from 64 random vectors.
     assert found.variance.mean() == pytest.approx(
-        float(exact.variance.mean()), rel=3 / (4 * 240) ** 0.5
+        float(exact.variance.mean()), rel=8 / (64 * 240) ** 0.5
     )
 
 

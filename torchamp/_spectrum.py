@@ -20,7 +20,8 @@ SOLVERS = ("auto", "svd", "cg")
 
 # Up to about ten seconds of a decomposition, and a matrix that is cheap to form.
 _MOST_WORK, _MOST_ENTRIES = 1e10, 2**22
-_PROBES, _LANCZOS_STEPS = 4, 40
+# Random vectors with this many entries in all give the averages to about 1%.
+_PROBE_ENTRIES, _LANCZOS_STEPS = 2**15, 40
 # Each solve starts from the last, so an error that is left is taken up by later steps.
 _MOST_ITERATIONS, _REDUCTION = 25, 1e-2
 
@@ -142,7 +143,8 @@ class _Iterative(Spectrum):
 
     def _quadrature(self) -> tuple[Tensor, Tensor]:
         size, batch = min(self.m, self.n), self.F.shape[:-2]
-        source, shape = generator(0, Stream.PROBE), (_PROBES, *[1] * len(batch), size)
+        probes = min(max(_PROBE_ENTRIES // size, 4), 64)
+        source, shape = generator(0, Stream.PROBE), (probes, *[1] * len(batch), size)
         signs = 2 * torch.randint(2, shape, generator=source, device="cpu") - 1
         vector = signs.to(self.F.device, self.F.dtype).expand(-1, *batch, -1) / size**0.5
         before, link, diagonal, links = 0 * vector, 0 * _dot(vector, vector), [], []
@@ -155,7 +157,7 @@ class _Iterative(Spectrum):
         lower = torch.diag_embed(torch.cat(diagonal, -1))
         lower = lower + torch.diag_embed(torch.cat(links, -1)[..., :-1], -1)
         values, basis = torch.linalg.eigh(lower.double())
-        nodes = values.clamp(min=0), basis[..., 0, :].square() / _PROBES
+        nodes = values.clamp(min=0), basis[..., 0, :].square() / probes
         values, weights = (part.movedim(0, -2).flatten(-2).to(link) for part in nodes)
         return values, weights
 

@@ -26,9 +26,9 @@ class L1(Prior):
 
     def denoise(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
         A, B = as_tensors(A, B)
-        excess = B.abs() - constant(self.penalty, B)
-        slope = (excess > 0) / A.clamp(min=torch.finfo(A.dtype).tiny ** 0.5)
-        return slope * excess * B.sign(), slope
+        penalty = constant(self.penalty, B)
+        slope = (B.abs() > penalty) / A.clamp(min=torch.finfo(A.dtype).tiny ** 0.5)
+        return slope * (B - B.clamp(-penalty, penalty)), slope
 
     def _moments(self, like: Tensor = FLOAT64) -> tuple[Tensor, Tensor]:
         """Those of the Laplace law with this penalty."""
