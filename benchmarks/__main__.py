@@ -16,6 +16,7 @@ from benchmarks import (
     replica,
     scaling,
     second_method,
+    spiked,
     step,
 )
 
@@ -30,6 +31,7 @@ SUITES = {
     "compact": compact.run,
     "large": compact.run_large,
     "gpu": gpu.run,
+    "spiked": spiked.run,
     "regression": regression.run,
     "tables": regression.run_tables,
     "fourier": fourier.run,

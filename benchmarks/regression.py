@@ -1,5 +1,6 @@
 """AMP against scikit-learn: on a large Gaussian problem, and on its own real data sets."""
 
+import functools
 import time
 import warnings
 
@@ -19,7 +20,7 @@ TOLERANCES = 10 ** -np.arange(1, 6.1, 0.5)
 
 
 def run() -> None:
-    print("M = 5000, N = 10000, density 0.1, noise 1e-3, float32. Each side gets its own layout")
+    print("M = 5000, N = 10000, density 0.1, noise 1e-3, float32.")
     teacher, data = TRUTH.sample(10_000, 0.5, seed=0)
     F, y = data.F.numpy(), data.y.numpy()
     X = np.asfortranarray(F)
@@ -52,7 +53,7 @@ def compare_lasso(F: np.ndarray, X: np.ndarray, y: np.ndarray, penalty: float) -
     def cost(x: np.ndarray) -> float:
         return 0.5 * np.square(y - wide @ x).sum() + penalty * np.abs(x).sum(dtype=float)
 
-    def theirs(tol: float) -> np.ndarray:
+    def theirs(tol: float, X: np.ndarray = X) -> np.ndarray:
         options = {"fit_intercept": False, "copy_X": False, "tol": tol}
         return linear_model.Lasso(penalty / len(y), **options).fit(X, y).coef_
 
@@ -64,8 +65,9 @@ def compare_lasso(F: np.ndarray, X: np.ndarray, y: np.ndarray, penalty: float) -
         goal = (1 + 1e-6) * cost(theirs(1e-6))
         mine, other = (next(t for t in TOLERANCES if cost(f(t)) <= goal) for f in (ours, theirs))
     report(f"LASSO at penalty {penalty}, by AMP", seconds(lambda: ours(mine), 3), "s")
-    speed_up = ratio(lambda: theirs(other), lambda: ours(mine), 5)
-    report("  speed-up over Lasso", speed_up, "times", at_least=1)
+    for layout, array in ("the same array", F), ("a column-major copy, made beforehand", X):
+        speed_up = ratio(functools.partial(theirs, other, array), lambda: ours(mine), 5)
+        report(f"  speed-up over Lasso on {layout}", speed_up, "times", at_least=1)
 
 
 def run_tables() -> None:

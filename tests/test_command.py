@@ -7,7 +7,7 @@ import pytest
 from matplotlib.image import imread
 
 from tests.events import read_scalars
-from train._presets import PRESETS
+from train._presets import PRESETS, SPIKED_PRESETS
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,10 @@ from train._presets import PRESETS
         ("committee", "2.052382"),
         ("committee --k 1", "no hard phase"),
         ("large-committee", "hard from alpha = 7.680221 on"),
+        ("spiked-matrix --prior Discrete([-1,0,1],[0.04,0.92,0.04])", "noise = 0.00658829 to"),
+        ("spiked-tensor --prior gaussian --order 3", "hard from noise = 0.228973 down"),
+        ("block-model --k 4", "0.06250000"),
+        ("spin-glass --field 0.5", "0.535105"),
         ("door --width 1", "0.924958"),
         ("compressed-sensing --density 0.2", "0.355411"),
         ("perceptron --prior rademacher --flip 0.05", "2.198451"),
@@ -53,6 +57,17 @@ def test_curve_writes_its_table_figure_and_events(torchamp, tmp_path):
 def test_every_preset_draws_a_curve(torchamp, preset):
     assert torchamp("curve", preset, "--n 60 --alphas 0.5,2 --seeds 1 --max-steps 5")[0] == 0
     assert pd.read_csv(f"runs/{preset}/results.csv").label_mse.notna().all()
+
+
+@pytest.mark.parametrize("preset", SPIKED_PRESETS)
+def test_every_spiked_preset_draws_a_curve_with_pca(torchamp, preset):
+    code, printed = torchamp("curve", preset, "--n 50 --noises 0.1,0.3 --seeds 1 --max-steps 5")
+    assert code == 0, printed
+    table = pd.read_csv(f"runs/{preset}/results.csv")
+    assert table.groupby("method").noise.sum().to_dict() == pytest.approx(
+        dict.fromkeys(["amp", "bayes", "pca", "state_evolution"], 0.4)
+    )
+    assert table.label_mse.notna().all()
 
 
 QUICK = "--n 40 --seeds 2 --depth 2 --unrolled-steps 1 --max-steps 5 --lrs 0.1,1 --weight-decays 0"
@@ -97,6 +112,11 @@ def test_results_with_other_settings_are_never_overwritten(torchamp, tmp_path):
         ("curve perceptron --alphas 1e-9,1", "no samples"),
         ("curve perceptron --device cuda:99", "not available"),
         ("curve perceptron --device cpu --cuda-graph", "needs a GPU"),
+        ("curve sparse-pca --alphas 1", "give --noises"),
+        ("curve sparse-pca --noise 1", "see --noises"),
+        ("curve block-model --prior laplace", "takes no --prior"),
+        ("curve spiked-tensor --n 100000", "needs 4 PB"),
+        ("compare sparse-pca", "LowRankAMP"),
         ("curve perceptron --bits 4", "bits must be 8 or 16"),
         ("curve perceptron --n 10000000 --alphas 1", "needs 400 TB"),
         ("compare perceptron --n 10000000 --alphas 1", "fewer seeds"),

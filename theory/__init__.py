@@ -8,6 +8,8 @@
 """
 
 from theory._convex_students import convex_student
+from theory._detection import Detection, detection
+from theory._enumeration import Enumeration, enumerate_posterior
 from theory._large_committee import LargeCommittee
 from theory._lasso import donoho_tanner
 from theory._predictions import (
@@ -19,23 +21,31 @@ from theory._predictions import (
 )
 from theory._results import Branch, PhaseDiagram, Prediction, StudentPrediction, Thresholds
 from theory._saad_solla import saad_solla
+from theory._spin_glass import SpinGlass, almeida_thouless, spin_glass
 from theory._thresholds import phase_diagram, thresholds
 
 __all__ = [
     "Branch",
+    "Detection",
+    "Enumeration",
     "LargeCommittee",
     "PhaseDiagram",
     "Prediction",
+    "SpinGlass",
     "StudentPrediction",
     "Thresholds",
+    "almeida_thouless",
     "amp_limit",
     "bayes_optimal",
     "convex_student",
+    "detection",
     "donoho_tanner",
+    "enumerate_posterior",
     "fixed_points",
     "free_entropy",
     "phase_diagram",
     "saad_solla",
+    "spin_glass",
     "state_evolution",
     "thresholds",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchamp._low_rank._data import as_spiked_noise
 from torchamp._parameters import as_floats, as_number
 
 
@@ -19,6 +20,12 @@ def as_alphas(alpha: Any) -> np.ndarray:
     alphas = as_array("alpha", alpha)
     as_alpha(alphas.min())
     return alphas
+
+
+def as_noises(noise: Any) -> np.ndarray:
+    noises = as_array("noise", noise)
+    as_spiked_noise(noises.min())
+    return noises
 
 
 def as_alpha(alpha: Any) -> float:

@@ -9,29 +9,40 @@ from theory._committee import committee_landscape
 from theory._landscape import Landscape
 from theory._large_committee import LargeCommittee, large_committee_landscape
 from theory._scalar import ScalarLandscape
-from torchamp import GLM
-from torchamp._glm import as_model
+from theory._spiked import SpikedLandscape
+from torchamp import SherringtonKirkpatrick
+from torchamp._low_rank._groups import Groups
+from torchamp._low_rank._model import LowRankModel
+from torchamp._model import Model, as_any_model
 
-_BUILT: weakref.WeakKeyDictionary[GLM, tuple[object, Landscape]] = weakref.WeakKeyDictionary()
+_BUILT: weakref.WeakKeyDictionary[Model, tuple[object, Landscape]] = weakref.WeakKeyDictionary()
 
 
 def landscape_of(model: Any) -> Landscape:
     if isinstance(model, LargeCommittee):
         return large_committee_landscape()
-    model = as_model(model)
-    behaviour = (repr(model), id(model.prior), id(model.channel), fingerprint(model))
+    if isinstance(model, SherringtonKirkpatrick):
+        raise TypeError("This model has no teacher. Its theory is spin_glass and almeida_thouless.")
+    behaviour = (repr(as_any_model(model)), list(map(id, model.children())), fingerprint(model))
     if model not in _BUILT or _BUILT[model][0] != behaviour:
-        _BUILT[model] = (
-            behaviour,
-            ScalarLandscape(model) if model.channel.k == 1 else committee_landscape(model),
-        )
+        _BUILT[model] = behaviour, _build(model)
     return _BUILT[model][1]
 
 
+def _build(model: Any) -> Landscape:
+    if isinstance(model, LowRankModel):
+        return SpikedLandscape(model)
+    return ScalarLandscape(model) if model.channel.k == 1 else committee_landscape(model)
+
+
 @torch.no_grad()
-def fingerprint(model: GLM) -> list[float]:
+def fingerprint(model: Any) -> list[float]:
     """Numbers that change with any parameter, even one hidden in a user's function."""
     x = torch.tensor([[1e-9], [1e-3], [0.37], [1.9]], dtype=torch.float64)
+    if isinstance(model, LowRankModel):
+        priors = [prior for prior in model._priors if not isinstance(prior, Groups)]
+        moments = [moment for prior in priors for moment in prior.denoise(x, x.flip(0))]
+        return [number for moment in moments for number in moment.flatten().tolist()]
     channel = model.channel
     omega, V = channel._probe_fields(4)[:, None], channel._units.identity(x[:, 0])
     parts = (

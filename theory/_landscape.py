@@ -56,6 +56,7 @@ class Landscape(abc.ABC):
         replicas: if averages use Sobol points, the same landscape from each scrambling alone.
     """
 
+    control = "alpha"  # or "noise", in which case every alpha here stands for 1 / noise
     replicas: Sequence["Landscape"] = ()
     arcs: list[Arc]
     has_thresholds = True

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from theory._arguments import as_alpha, as_alphas, as_array
+from theory._arguments import as_alpha, as_alphas, as_array, as_noises
 from theory._dispatch import landscape_of
 from theory._landscape import Landscape, Points, choose
 from theory._results import Branch, Prediction, shaped, standard_error
@@ -16,21 +16,22 @@ from torchamp._parameters import as_count
 
 
 @torch.no_grad()
-def bayes_optimal(model: Any, alpha: Any) -> Prediction:
+def bayes_optimal(model: Any, alpha: Any = None, *, noise: Any = None) -> Prediction:
     """The best that any algorithm can do: the global maximum of the free entropy.
 
-    `alpha` is a number or an array, and the fields of the result have its shape.
+    `alpha` is a number or an array, and the fields of the result have its shape. Here and below, a
+    spiked model takes its `noise` instead, by name or in the same place.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
     >>> bayes_optimal(model, [1.0, 1.3]).mse.round(4)
     array([0.4393, 0.    ])
     """
-    return _chosen(model, alpha, best=True)
+    return _chosen(model, alpha, noise, best=True)
 
 
 @torch.no_grad()
-def amp_limit(model: Any, alpha: Any) -> Prediction:
+def amp_limit(model: Any, alpha: Any = None, *, noise: Any = None) -> Prediction:
     """Where AMP ends from an uninformed start: the first local maximum of the free entropy.
 
     >>> import torchamp as ta
@@ -38,12 +39,18 @@ def amp_limit(model: Any, alpha: Any) -> Prediction:
     >>> round(amp_limit(model, 1.4).overlap, 6)
     0.789699
     """
-    return _chosen(model, alpha, best=False)
+    return _chosen(model, alpha, noise, best=False)
 
 
 @torch.no_grad()
 def state_evolution(
-    model: Any, alpha: float, steps: int = 20, *, overlap: Any = None, singular_values: Any = None
+    model: Any,
+    alpha: float | None = None,
+    steps: int = 20,
+    *,
+    noise: float | None = None,
+    overlap: Any = None,
+    singular_values: Any = None,
 ) -> Prediction:
     """Undamped AMP after each of `steps` steps of mh = 2 alpha Phi_out'(m), m = 2 Phi_X'(mh).
 
@@ -57,18 +64,17 @@ def state_evolution(
     >>> state_evolution(model, alpha=1.0, steps=3).mse.round(4)
     array([0.5   , 0.3333, 0.25  ])
     """
-    alpha, steps = as_alpha(alpha), as_count("steps", steps)
+    landscape, steps = landscape_of(model), as_count("steps", steps)
+    alpha = as_alpha(_as_alphas(landscape, alpha, noise))
     if singular_values is not None:
         return vamp_evolution(model, alpha, steps, overlap, singular_values)
     alphas = np.full(steps, alpha)
-    fields = _fields(
-        landscape_of(model), alphas, (steps,), lambda of: of.evolve(alpha, steps, overlap)
-    )
+    fields = _fields(landscape, alphas, (steps,), lambda of: of.evolve(alpha, steps, overlap))
     return Prediction(**fields)
 
 
 @torch.no_grad()
-def free_entropy(model: Any, alpha: Any, overlap: Any = None) -> Any:
+def free_entropy(model: Any, alpha: Any = None, overlap: Any = None, *, noise: Any = None) -> Any:
     """ln Z / N, or, given `overlap` and one alpha, the landscape f(m) = inf_mh f(m, mh).
 
     >>> import torchamp as ta
@@ -77,13 +83,16 @@ def free_entropy(model: Any, alpha: Any, overlap: Any = None) -> Any:
     (-0.587039, array([-0.693147, -0.693147]))
     """
     if overlap is None:
-        return bayes_optimal(model, alpha).free_entropy
-    values = landscape_of(model).potential(as_alpha(alpha), as_array("overlap", overlap))
+        return bayes_optimal(model, alpha, noise=noise).free_entropy
+    landscape = landscape_of(model)
+    values = landscape.potential(
+        as_alpha(_as_alphas(landscape, alpha, noise)), as_array("overlap", overlap)
+    )
     return values if values.ndim else float(values)
 
 
 @torch.no_grad()
-def fixed_points(model: Any, alpha: Any) -> list[Branch]:
+def fixed_points(model: Any, alpha: Any = None, *, noise: Any = None) -> list[Branch]:
     """Every branch of fixed points, stable or not, from the least informed to the best.
 
     For an array of alpha, each branch holds the values at which it exists, in order, together with
@@ -94,8 +103,8 @@ def fixed_points(model: Any, alpha: Any) -> list[Branch]:
     >>> [(round(b.overlap, 3), b.stable) for b in fixed_points(model, 1.4)]
     [(0.79, True), (0.955, False), (1.0, True)]
     """
-    alphas = as_alphas(alpha)
     landscape, branches = landscape_of(model), []
+    alphas = _as_alphas(landscape, alpha, noise)
     for index, arc in enumerate(landscape.arcs):
         ends = [end for end in (arc.low, arc.high) if alphas.min() < end < alphas.max()]
         own = np.unique([*alphas[arc.covers(alphas)], *ends])
@@ -117,12 +126,19 @@ def _on_arc(pooled: Landscape, index: int, alpha: np.ndarray, landscape: Landsca
     return wanted.at(alpha)
 
 
-def _chosen(model: Any, alpha: Any, *, best: bool) -> Prediction:
-    alphas = as_alphas(alpha)
+def _as_alphas(landscape: Landscape, alpha: Any, noise: Any) -> np.ndarray:
+    if (alpha is None) == (noise is None) or (noise is not None and landscape.control != "noise"):
+        raise TypeError(f"This model takes its {landscape.control} here, once, and nothing else.")
+    if landscape.control == "alpha":
+        return as_alphas(alpha)
+    return np.asarray(1 / as_noises(alpha if noise is None else noise))
+
+
+def _chosen(model: Any, alpha: Any, noise: Any, *, best: bool) -> Prediction:
+    landscape = landscape_of(model)
+    alphas = _as_alphas(landscape, alpha, noise)
     flat = alphas.ravel()
-    fields = _fields(
-        landscape_of(model), flat, alphas.shape, lambda of: choose(of.arcs, flat, best=best)
-    )
+    fields = _fields(landscape, flat, alphas.shape, lambda of: choose(of.arcs, flat, best=best))
     return Prediction(**fields)
 
 
@@ -133,7 +149,8 @@ def _fields(
     solve: Callable[[Landscape], Points],
 ) -> dict[str, Any]:
     points = solve(landscape)
-    flat = {"alpha": alpha, "free_entropy": points.free_entropy, **landscape.observables(points)}
+    control = {"alpha": alpha} if landscape.control == "alpha" else {"noise": 1 / alpha}
+    flat = {**control, "free_entropy": points.free_entropy, **landscape.observables(points)}
     fields = {name: shaped(values, shape) for name, values in flat.items()}
     if landscape.replicas:
         replicas = [_fields(replica, alpha, shape, solve) for replica in landscape.replicas]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.optimize.elementwise import find_root
 from torch import Tensor
 
 from theory._interpolant import Interpolant
@@ -14,6 +15,12 @@ from torchamp.priors import Prior
 _OFFSETS = both_sides(2.5, 5, 9, 15, 30)
 # Once neighbouring atoms are this many standard deviations apart, the error is below 1e-36.
 _RESOLVED = 26.0
+# ln(mh variance), along which fixed points are traced. Nothing happens where it is coarse.
+LOG_PRECISIONS = np.concatenate(
+    [np.arange(-80, -12), np.arange(-12, 40, 0.025), np.arange(40, 121)]
+)
+# Started exactly at a symmetric point, state evolution would stay there.
+NUDGE = 1e-6
 
 
 class Denoised(NamedTuple):
@@ -28,6 +35,7 @@ class PriorSide:
     def __init__(self, prior: Prior) -> None:
         self._prior = prior
         self.mean, self.variance = (float(moment) for moment in prior._moments())
+        self.mean *= not prior._is_centred()  # rounding would swamp a small overlap
         self.rho = self.mean**2 + self.variance
         self._centres, self._spreads = torch.tensor(prior._landmarks(), dtype=torch.float64).T
         self.is_discrete = not self._spreads.any()
@@ -43,6 +51,21 @@ class PriorSide:
         self._table = Interpolant(self._tabulate, [*edges, stop], tolerance)
 
     def __call__(self, mh: np.ndarray) -> Denoised:
+        learned, log_mse, information = self.centred(mh)
+        return Denoised(self.mean**2 + learned, log_mse, information)
+
+    def precision_for(self, V: np.ndarray) -> np.ndarray:
+        """The mh at which the error is V, or an end of its range if there is none."""
+        low, high = LOG_PRECISIONS[[0, -1]] - math.log(self.variance)
+        t = find_root(
+            lambda t, target: np.maximum(self(np.exp(t)).log_mse, -800) - target,
+            (low, high),
+            args=(np.log(np.maximum(V, 1e-300)),),
+        )
+        return np.exp(np.where(t.success, t.x, np.where(V > 0, low, high)))
+
+    def centred(self, mh: np.ndarray) -> Denoised:
+        """With the overlap counted from the square of the mean."""
         inside = np.minimum(mh, self._largest)
         log_gain, information = self._table(np.log1p(inside * self.variance))
         if self.is_discrete:
@@ -56,7 +79,7 @@ class PriorSide:
             log_odds = np.log(mh * self.variance) + log_gain
         learned = self.variance * np.exp(-np.logaddexp(0, -log_odds))
         log_mse = math.log(self.variance) - np.logaddexp(0, log_odds)
-        return Denoised(self.mean**2 + learned, log_mse, np.where(mh > 0, information, 0))
+        return Denoised(learned, log_mse, np.where(mh > 0, information, 0))
 
     def _smallest_gap(self) -> float:
         return float(self._centres.unique().diff().min())

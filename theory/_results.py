@@ -12,7 +12,7 @@ class Prediction:
     """Each field is a float, or an array with one entry for each alpha or each step.
 
     Attributes:
-        alpha: samples per input dimension.
+        alpha, noise: where it holds. A spiked model has a noise, and any other an alpha.
         overlap: m = a . x* / N; for K units, a matrix along two more axes.
         mse: the error per weight, rho - m, kept accurate however small it is.
         free_entropy: ln Z / N. Infinite when noiseless continuous labels pin the teacher down.
@@ -22,7 +22,8 @@ class Prediction:
         standard_error: of each field, where averages use Sobol points, and otherwise None.
     """
 
-    alpha: Any
+    alpha: Any = None
+    noise: Any = None
     overlap: Any
     mse: Any
     free_entropy: Any
@@ -70,7 +71,7 @@ def shaped(values: Any, shape: tuple[int, ...]) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Thresholds:
-    """Values of alpha, or None where the model has no such point.
+    """Values of alpha, or for a spiked model of the noise; None where there is no such point.
 
     Attributes:
         it: the global maximum of the free entropy jumps to the good branch.

@@ -9,24 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize.elementwise import find_root
 
 from theory._channel_side import ChannelSide
 from theory._complex import ComplexAverages, ComplexPriorSide
 from theory._curves import monotone_segments
 from theory._label_averages import LabelAverages
 from theory._landscape import Arc, Landscape, Points, arcs_along, split_at
-from theory._prior_side import PriorSide
+from theory._prior_side import LOG_PRECISIONS, NUDGE, PriorSide
 from theory._sections import SectionSide
 from torchamp import GLM
 from torchamp._parameters import as_number
 from torchamp._starts import spectral_overlap
 from torchamp.priors import Prior, Sections
-
-# ln(mh times the prior's variance). Nothing happens on the coarse stretches.
-_GRID = np.concatenate([np.arange(-80, -12), np.arange(-12, 40, 0.025), np.arange(40, 121)])
-# Started exactly at a symmetric point, state evolution would stay there.
-_NUDGE = 1e-6
 
 
 class ScalarLandscape(Landscape):
@@ -36,7 +30,7 @@ class ScalarLandscape(Landscape):
         averages = (ComplexAverages if is_complex else LabelAverages)(model.channel)
         self.channel = ChannelSide(averages, self.prior.rho)
         self._starts_spectral = model._is_blind_at_zero()
-        self._t = _GRID - math.log(self.prior.variance)
+        self._t = LOG_PRECISIONS - math.log(self.prior.variance)
         noise = 1e-3 if self.channel.averages.is_rough else 1e-7
         segments = monotone_segments(self._log_alpha, self._t, noise)
 
@@ -57,7 +51,7 @@ class ScalarLandscape(Landscape):
         else:
             interval = f"[0, {prior.rho * (1 + 1e-12)}]"
             start = as_number("overlap", overlap, interval, "That is 0 to E x^2.")
-        return _NUDGE * prior.rho if self.instability is not None and not start else start
+        return NUDGE * prior.rho if self.instability is not None and not start else start
 
     def evolve(self, alpha: float, steps: int, overlap: Any) -> Points:
         prior, start = self.prior, self.first_overlap(alpha, overlap)
@@ -77,13 +71,7 @@ class ScalarLandscape(Landscape):
             raise ValueError(f"overlap must lie between 0 and E x^2 = {prior.rho:.12g}.")
         V = np.maximum(prior.rho - overlap, 0)
         log_V = np.log(np.maximum(V, 1e-300))
-        # The infimum is where the prior's error equals V, or at an end if it never does.
-        t = find_root(
-            lambda t, target: np.maximum(prior(np.exp(t)).log_mse, -800) - target,
-            (self._t[0], self._t[-1]),
-            args=(log_V,),
-        )
-        mh = np.exp(np.where(t.success, t.x, np.where(V > 0, self._t[0], self._t[-1])))
+        mh = prior.precision_for(V)  # where the infimum is
         f = 0.5 * mh * V - prior(mh).information + alpha * self.channel(overlap, log_V).phi
         return np.where(V > 0, self._components * f, self._perfect_free_entropy(np.array(alpha)))
 

@@ -50,12 +50,10 @@ def _read_off(landscape: Landscape) -> Thresholds:
         poor, good = stable[: jumps[-1]], stable[jumps[-1] :]
         spinodal, algorithmic = good[0].low, max(arc.high for arc in poor)
         it = _crossing(poor, good, spinodal, algorithmic)
-    return Thresholds(
-        it=it,
-        algorithmic=None if algorithmic == math.inf else algorithmic,
-        spinodal=spinodal,
-        instability=landscape.instability,
-    )
+    values = [it, None if algorithmic == math.inf else algorithmic, spinodal, landscape.instability]
+    if landscape.control == "noise":
+        values = [value and 1 / value for value in values]
+    return Thresholds(**dict(zip(THRESHOLD_NAMES, values, strict=True)))  # type: ignore[arg-type]
 
 
 def phase_diagram(make_model: Callable[[float], Any], values: Iterable[float]) -> PhaseDiagram:

@@ -13,10 +13,17 @@ from torchamp._data import GLMData
 from torchamp._em import EM
 from torchamp._gamp import GAMP
 from torchamp._glm import GLM
+from torchamp._low_rank._data import SpikedData
+from torchamp._low_rank._detection import spike_log_odds
+from torchamp._low_rank._layer import LowRankAMP
+from torchamp._low_rank._matrices import SpikedMatrix, SpikedWishart
+from torchamp._low_rank._named import BlockModel, MixtureClustering, PlantedSubmatrix, SparsePCA
+from torchamp._low_rank._tensor import SpikedTensor
 from torchamp._monitor import Monitor
 from torchamp._result import Result, Status, Training
 from torchamp._solver import ConvergenceWarning, iterate, solve
 from torchamp._student import Student
+from torchamp._tap import TAP, SherringtonKirkpatrick
 from torchamp._unrolled import Unrolled
 from torchamp._vamp import VAMP
 
@@ -24,11 +31,22 @@ __all__ = [
     "EM",
     "GAMP",
     "GLM",
+    "TAP",
     "VAMP",
+    "BlockModel",
     "ConvergenceWarning",
     "GLMData",
+    "LowRankAMP",
+    "MixtureClustering",
     "Monitor",
+    "PlantedSubmatrix",
     "Result",
+    "SherringtonKirkpatrick",
+    "SparsePCA",
+    "SpikedData",
+    "SpikedMatrix",
+    "SpikedTensor",
+    "SpikedWishart",
     "Status",
     "Student",
     "Training",
@@ -40,4 +58,5 @@ __all__ = [
     "operators",
     "priors",
     "solve",
+    "spike_log_odds",
 ]

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._glm import GLM, as_model
+from torchamp._model import Model, as_any_model
 from torchamp._precision import full_precision
 
 
-def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
+def align(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
     """The estimate, moved by the symmetry of the model that brings it closest to the teacher."""
     shared = min(estimate.dim(), teacher.dim())
     if shared == 0 or estimate.shape[-shared:] != teacher.shape[-shared:]:
@@ -16,14 +16,14 @@ def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
             f"The estimate has shape {tuple(estimate.shape)} and the teacher "
             f"{tuple(teacher.shape)}; they must match."
         )
-    if as_model(model).channel.k > 1:
+    if as_any_model(model)._units.k > 1:
         overlaps = model._units.gram(estimate.detach(), teacher.detach()).squeeze(-3)
-        if overlaps.shape[-1] != model.channel.k:
+        if overlaps.shape[-1] != model._units.k:
             raise ValueError(
-                f"The last axis must hold the {model.channel.k} units, got {tuple(estimate.shape)}."
+                f"The last axis must hold the {model._units.k} units, got {tuple(estimate.shape)}."
             )
-        signs, flat = model.prior._is_even(), overlaps.reshape(-1, *overlaps.shape[-2:])
-        moves = [model.channel._alignment(one, signs) for one in flat.double().cpu().numpy()]
+        flat = overlaps.reshape(-1, *overlaps.shape[-2:])
+        moves = [model._alignment(one) for one in flat.double().cpu().numpy()]
         with full_precision(estimate):
             return estimate @ torch.from_numpy(np.stack(moves)).view(overlaps.shape).to(estimate)
     if not model._hides_sign():
@@ -34,12 +34,12 @@ def align(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
     return torch.where((estimate * teacher).sum(-1, keepdim=True) < 0, -estimate, estimate)
 
 
-def mse(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
+def mse(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
     """The mean squared error per weight, after aligning."""
     return model._units.mean_square(align(model, estimate, teacher) - teacher)
 
 
-def overlap(model: GLM, estimate: Tensor, teacher: Tensor) -> Tensor:
+def overlap(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
     """estimate . teacher / N, after aligning: a K x K matrix for K units. It is not normalised."""
     units = model._units
     return units.gram(align(model, estimate, teacher), teacher).squeeze(-1 - 2 * len(units.shape))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchamp._glm_layer import damped
+from torchamp._amp_layer import damped
 from torchamp._products import Products, Sweep
 
 if TYPE_CHECKING:

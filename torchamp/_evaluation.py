@@ -8,10 +8,14 @@ from torch import Tensor
 
 from torchamp._alignment import align, mse, overlap
 from torchamp._glm import GLM, as_model
+from torchamp._low_rank._errors import low_rank_errors
+from torchamp._low_rank._model import LowRankModel
+from torchamp._model import Model
 from torchamp._parameters import as_count, constant
 from torchamp._random import Stream, generator
 from torchamp._result import Result
 from torchamp._student import Student
+from torchamp._tensors import as_inputs
 from torchamp._units import squared_modulus
 
 
@@ -34,8 +38,8 @@ class Evaluation:
 
 @torch.no_grad()
 def evaluate(
-    model: GLM,
-    learner: Result | Student,
+    model: Model,
+    learner: Result | Student | Tensor,
     teacher: Tensor,
     *,
     test_samples: int = 50_000,
@@ -44,7 +48,8 @@ def evaluate(
     """The errors of an AMP result or a student, on a teacher from `model`.
 
     Labels are scored on `test_samples` new inputs, or not at all with 0. A sign unit's norm is
-    arbitrary, so a student's real weights are scored at the norm that suits them best.
+    arbitrary, so a student's real weights are scored at the norm that suits them best. For a
+    spiked model the learner may be a plain estimate, and `label_mse` is that of the hidden entries.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
@@ -52,12 +57,16 @@ def evaluate(
     >>> evaluate(model, ta.solve(ta.GAMP(model), data), teacher).misclassification.item()
     0.0
     """
+    if isinstance(model, LowRankModel):
+        estimate = learner.mean if isinstance(learner, Result) else as_inputs("learner", learner)
+        return Evaluation(**low_rank_errors(model, estimate, teacher))
+    model = as_model(model)
     if not isinstance(learner, Result | Student):
         raise TypeError(
             f"Expected a Result or a Student, got {type(learner).__name__}. For an unrolled net, "
             "pass net.result(data)."
         )
-    units = as_model(model)._units
+    units = model._units
     if isinstance(learner, Student):
         columns = learner._units.columns(learner.estimate)
     else:

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from torchamp import _centring, _diagnosis
+from torchamp._amp_layer import damped
 from torchamp._data import GLMData
-from torchamp._glm import GLM
-from torchamp._glm_layer import GLMLayer, GLMState, Tuning, damped
+from torchamp._glm import GLM, as_model
+from torchamp._glm_layer import GLMLayer, GLMState, Tuning
 from torchamp._matrix_checks import matrix_doubts
 from torchamp._parameters import Parameter, as_choice
 from torchamp._products import Products
@@ -75,7 +76,7 @@ class GAMP(GLMLayer[GAMPState]):
         seed: int = 0,
         backend: str = "auto",
     ) -> None:
-        super().__init__(model, damping, start, start_variance, seed, backend)
+        super().__init__(as_model(model), damping, start, start_variance, seed, backend)
         self.variances = as_choice("variances", variances, ("shared", "coordinate"))
         self.centre = bool(centre)
         if self.centre or self._is_by_coordinate:
@@ -106,7 +107,7 @@ class GAMP(GLMLayer[GAMPState]):
 
     def _next_state(self, state: GAMPState, data: GLMData, tuning: Tuning) -> GAMPState:
         units, F = self.model._units, self._products(data, state._means)
-        V = self._field_variance(state, F)
+        V = self._field_variance(state, F, self.model._resolution(state.mean))
         offset = tuning.onsager * units.apply(V, state._score)
         if state._common is not None:
             offset = offset - state._common.mean
@@ -152,8 +153,8 @@ class GAMP(GLMLayer[GAMPState]):
             **extra,
         )
 
-    def _field_variance(self, state: GAMPState, F: Products) -> Tensor:
-        units, floor = self.model._units, state._rho * self.model._resolution(state.mean)
+    def _field_variance(self, state: GAMPState, F: Products, resolution: float) -> Tensor:
+        units, floor = self.model._units, state._rho * resolution
         if self._is_by_coordinate:
             V = F.local().multiply_squared(state.variance.clamp(min=floor))
             V = V.clamp(min=floor * per_member(state._scale, V) * _EMPTY_ROW)
@@ -183,7 +184,8 @@ class GAMP(GLMLayer[GAMPState]):
 
     def _suspicions(self, state: GAMPState, data: GLMData) -> dict[str, Tensor]:
         units, F = self.model._units, self._products(data, state._means)
-        V = self._field_variance(state, F)
+        # With no floor, or a huge score left over from before recovery would shift omega.
+        V = self._field_variance(state, F, 0.0)
         omega = F.local().multiply(state.mean) - units.apply(V, state._score)
         if state._common is not None:
             omega = omega + state._common.mean

@@ -5,15 +5,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchamp._data import GLMData
 from torchamp._matrices import draw_matrix, draw_shard, matrix_shape
-from torchamp._parameters import FLOAT64, as_count, as_shape, is_zero
+from torchamp._model import Model
+from torchamp._parameters import FLOAT64, as_shape, is_zero
 from torchamp._precision import full_precision
 from torchamp._products import Products
-from torchamp._random import Stream, generator
+from torchamp._random import Stream, as_seed, generator
 from torchamp._tensors import as_precision
 from torchamp._units import Units
 from torchamp.channels import Channel, Linear
@@ -25,7 +27,7 @@ from torchamp.priors import L1, Prior
 _LABEL_BLOCK = 4096
 
 
-class GLM(nn.Module):
+class GLM(Model):
     """A teacher x ~ prior that labels inputs F_ij ~ N(0, 1 / N) by y ~ channel(F x).
 
     >>> from torchamp import channels, priors
@@ -59,6 +61,10 @@ class GLM(nn.Module):
     @property
     def _units(self) -> Units:
         return self.channel._units
+
+    @property
+    def _is_complex(self) -> bool:
+        return self.prior._is_complex
 
     def sample(
         self,
@@ -96,11 +102,11 @@ class GLM(nn.Module):
             as_device(device),
         )
         group = None if sharded is True else sharded
-        if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu"))
-            seed = from_each_rank(seed, group)[0] if sharded else seed
+        if seed is None and sharded:
+            seed = from_each_rank(as_seed(None), group)[0]
+        seed = as_seed(seed)
         self.prior._check_size(n)
-        request = size, as_count("seed", seed, 0), dtype, device, bits, file
+        request = size, seed, dtype, device, bits, file
         F = draw_shard(*request, group) if sharded else draw_matrix(*request)
         teacher = self._teachers(n, seed, shape).to(device, dtype)
         return teacher, self._labelled(F, teacher, seed)
@@ -166,13 +172,16 @@ class GLM(nn.Module):
         return self.prior._is_centred() and self.channel._is_even()
 
     def _hides_sign(self) -> bool:
-        """Whether no amount of data can tell x from -x."""
         return self.prior._is_even() and self.channel._is_even()
+
+    def _alignment(self, overlap: np.ndarray) -> np.ndarray:
+        return self.channel._alignment(overlap, self.prior._is_even())
 
 
 def as_model(model: object) -> GLM:
     if not isinstance(model, GLM):
-        raise TypeError(f"Expected a model such as GLM(prior, channel), got {model!r}.")
+        advice = " This one has its own layer, LowRankAMP or TAP." * isinstance(model, Model)
+        raise TypeError(f"Expected a model such as GLM(prior, channel), got {model!r}.{advice}")
     return model
 
 

@@ -1,4 +1,4 @@
-"""What GAMP and VAMP share: their arguments, starts, damping and stopping rule."""
+"""What GAMP and VAMP share: their starts, their checks, and the end of a step."""
 
 import abc
 import copy
@@ -10,46 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from torchamp import _diagnosis
+from torchamp._amp_layer import AMPLayer, AMPState
 from torchamp._data import GLMData, as_data
-from torchamp._glm import GLM, as_model
+from torchamp._glm import GLM
 from torchamp._learned_denoiser import denoise_with
-from torchamp._parameters import (
-    Parameter,
-    as_choice,
-    as_count,
-    as_number,
-    as_parameter,
-    constant,
-    describe,
-)
+from torchamp._parameters import Parameter
 from torchamp._precision import full_precision
 from torchamp._products import Products
-from torchamp._result import Result
-from torchamp._solver import Layer
-from torchamp._starts import STARTS, Start, Starts
-from torchamp._states import SHARED, select
-from torchamp._tensors import as_inputs
-from torchamp._units import per_member
+from torchamp._starts import Start, Starts
+from torchamp._states import select
 from torchamp.channels import Channel
 from torchamp.operators import Sharded
-from torchamp.operators._base import BACKENDS
 from torchamp.priors import Prior
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GLMState:
-    """`mean` and `variance` are as in `Result`. The other fields are the layer's own."""
-
-    mean: Tensor
-    variance: Tensor
-    _precision: Tensor  # A, as the prior last saw it
-    _field: Tensor  # B
+class GLMState(AMPState):
     _omega: Tensor  # for the channel, on this process's rows
     _V: Tensor
-    _update: Tensor  # how the last step moved the mean
-    _damping: Tensor  # for the next step, (*batch,); the first has nothing to damp towards
     _scale: Tensor  # N times the variance of F's entries, (*batch,)
-    _rho: Tensor = dataclasses.field(metadata=SHARED)  # the prior's E x^2
 
 
 State = TypeVar("State", bound=GLMState)
@@ -67,32 +46,8 @@ class Tuning(NamedTuple):
     backward: Tensor | None = None
 
 
-class GLMLayer(Layer[State]):
-    def __init__(
-        self,
-        model: GLM,
-        damping: Parameter | None,
-        start: Any,
-        start_variance: float | None,
-        seed: int,
-        backend: str,
-    ) -> None:
-        super().__init__()
-        self.model = as_model(model)
-        if damping is not None:
-            damping = as_parameter("damping", damping, "[0, 1)", "It is the old value's weight.")
-        self.damping = damping
-        if isinstance(start, str) and start not in STARTS:
-            raise ValueError(f"start must be one of {STARTS} or an estimate, got {start!r}.")
-        is_complex = model.prior._is_complex
-        self.start = start if isinstance(start, str) else as_inputs("start", start, is_complex)
-        if start_variance is not None:
-            if isinstance(start, str):
-                raise ValueError("start_variance describes an estimate; pass one as start.")
-            start_variance = as_number("start_variance", start_variance, "[0, inf)")
-        self.start_variance = start_variance
-        self.seed = as_count("seed", seed, 0)
-        self.backend = as_choice("backend", backend, BACKENDS)
+class GLMLayer(AMPLayer[State]):
+    model: GLM
 
     def init(self, data: GLMData) -> State:
         """Check the data against the model, and build the state before the first step."""
@@ -178,38 +133,13 @@ class GLMLayer(Layer[State]):
         return self.model._units.size(self.model._units.average(state.variance))
 
     def _next_damping(self, state: State, update: Tensor, misfit: Tensor) -> Tensor:
-        if self.damping is not None:
-            return constant(self.damping, update).expand_as(state._damping)
-        # While state evolution holds, successive updates are orthogonal. One that undoes the last
-        # is the mark of an instability, from finite size or from the matrix.
-        units, new, old = self.model._units, update.detach(), state._update.detach()
-        lengths = units.mean_square(new).sqrt() * units.mean_square(old).sqrt()
-        oscillating = units.size(units.gram(new, old)) < -0.6 * lengths
-        raised = (0.25 + 0.75 * state._damping).clamp(max=0.95)
         # Overconfidence feeds on itself as the variance collapses, unless the fall is slowed.
         # Continuous labels also reflect the teacher's own norm, so they get more latitude.
         overconfident = misfit > (2.0 if self.model.channel.labels is None else 1.25)
-        slowed = torch.where(overconfident, state._damping.clamp(min=0.3), state._damping)
-        return torch.where(oscillating, raised, slowed)
+        return self._adapted(state, update, 0.3 * overconfident.to(misfit.dtype))
 
     def _over_ranks(self, data: GLMData) -> Callable[[Tensor], Tensor] | None:
         return data.F._largest if isinstance(data.F, Sharded) else None
-
-    def _change(self, old: State, new: State) -> Tensor:
-        units = self.model._units
-        size, variance = units.mean_square(new.mean), units.size(units.average(new.variance))
-        # Relative to the estimate, so that a slow escape from zero is not taken for rest.
-        moved = units.mean_square(new.mean - old.mean) / (size + 0.01 * new._rho)
-        settled = (variance - units.size(units.average(old.variance))).abs() / new._rho
-        bounded = size + variance < 1e8 * new._rho
-        return torch.where(
-            bounded, torch.maximum(moved.sqrt(), settled) / (1 - old._damping), torch.inf
-        )
-
-    def _result(self, state: State, steps: Any, status: Any) -> Result:
-        return Result(
-            mean=state.mean, variance=state.variance, steps=steps, status=status, model=self.model
-        )
 
     def _with_model(self, model: GLM) -> Self:
         other = copy.copy(self)
@@ -223,9 +153,6 @@ class GLMLayer(Layer[State]):
                 "GAMP(model), with operators.Standardised(F) if need be."
             )
 
-    def extra_repr(self) -> str:
-        return describe(self)
-
 
 def as_glm_layer(layer: object) -> GLMLayer[Any]:
     if not isinstance(layer, GLMLayer):
@@ -233,8 +160,3 @@ def as_glm_layer(layer: object) -> GLMLayer[Any]:
             f"Expected a layer, GAMP(model) or VAMP(model); got {type(layer).__name__}."
         )
     return layer
-
-
-def damped(new: Tensor, old: Tensor, weight: Tensor) -> Tensor:
-    """`weight` has the shape (*batch,)."""
-    return torch.lerp(new, old, per_member(weight, new).to(new.dtype))

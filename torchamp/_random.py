@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchamp._parameters import as_count
+
 
 class Stream(enum.IntEnum):
     TEACHER = 0
@@ -17,6 +19,13 @@ class Stream(enum.IntEnum):
     VALIDATION = 6
     TRAINING = 7
     STUDENT = 8
+
+
+def as_seed(seed: int | None) -> int:
+    """Without one, it comes from torch's global generator."""
+    return (
+        int(torch.randint(2**62, (), device="cpu")) if seed is None else as_count("seed", seed, 0)
+    )
 
 
 def derived_seed(seed: int, stream: Stream, *index: int) -> int:

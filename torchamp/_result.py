@@ -66,17 +66,23 @@ class Result:
     variance: Tensor
     steps: Any
     status: Any
-    model: GLM = dataclasses.field(repr=False)
+    model: Any = dataclasses.field(repr=False)
 
     def predict(self, F: Any) -> Tensor:
         """The posterior-mean label, (*batch, M), for new inputs (M, N) or (*batch, M, N)."""
         with full_precision(self.mean):
-            return self.model.channel._label_moments(*self._field(F))[0]
+            return self._glm.channel._label_moments(*self._field(F))[0]
 
     def label_probabilities(self, F: Any) -> Tensor:
         """The posterior probability of each of `model.channel.labels`, (*batch, M, labels)."""
         with full_precision(self.mean):
-            return self.model.channel._label_probabilities(*self._field(F))
+            return self._glm.channel._label_probabilities(*self._field(F))
+
+    @property
+    def _glm(self) -> GLM:
+        if not isinstance(self.model, GLM):
+            raise TypeError(f"{self.model} has no inputs to predict from; its estimate is `mean`.")
+        return self.model
 
     def _field(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """Posterior mean and variance of the teacher's field on each new input."""

@@ -1,6 +1,7 @@
 """Where GAMP begins."""
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -48,8 +49,9 @@ class Starts:
     def prior(self) -> Start:
         mean, variance = self.learned._moments(self.scale)
         if isinstance(self.learned, L1):
-            # The first threshold is then two standard deviations, and few weights pass it.
-            variance = 2 * (self.m / self.n * self._power()).sqrt() / self.learned.penalty
+            # About 2 M / 3 weights then pass the first threshold, near the best number.
+            deviations = NormalDist().inv_cdf(1 - min(self.m / self.n, 1) / 3)
+            variance = deviations * (self.m / self.n * self._power()).sqrt() / self.learned.penalty
         return Start(mean.to(self.dtype).expand(self.shape), variance.expand_as(self.scale))
 
     def _power(self) -> Tensor:

@@ -66,7 +66,11 @@ def allocated(
 
 
 def require_room(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device, options: str | None = None
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    options: str | None = None,
+    name: str = "F",
 ) -> None:
     """Raise if this will not fit. `options` are the remedies, by default those of `GLM.sample`."""
     entries = math.prod(shape)
@@ -81,8 +85,8 @@ def require_room(
     if options is None:
         options = ", ".join([*smaller, "file= to map it from disk", "sharded=True over more ranks"])
     raise MemoryError(
-        f"F of shape {tuple(shape)} needs {_in_units(size)} as {dtype}, but {device} has room for "
-        f"{_in_units(room)}. Use {options}, or a smaller problem."
+        f"{name} of shape {tuple(shape)} needs {_in_units(size)} as {dtype}, but {device} has "
+        f"room for {_in_units(room)}. Use {options}, or a smaller problem."
     )
 
 

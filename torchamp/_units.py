@@ -70,6 +70,10 @@ class Units:
     def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
         return prior.denoise(A, B)
 
+    def log_partition(self, prior: Any, A: Tensor, B: Tensor) -> Tensor:
+        """One number for each row."""
+        return prior.log_partition(A, B)
+
 
 class _Several(Units):
     def __init__(self, k: int) -> None:
@@ -118,6 +122,9 @@ class _Several(Units):
 
     def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
         return prior._coupled(A.squeeze(-3), B)[1:]
+
+    def log_partition(self, prior: Any, A: Tensor, B: Tensor) -> Tensor:
+        return prior._coupled(A.squeeze(-3), B)[0]
 
 
 def positive_part(matrix: Tensor) -> Tensor:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torchamp import _diagnosis
+from torchamp._amp_layer import damped
 from torchamp._data import GLMData
-from torchamp._glm import GLM
-from torchamp._glm_layer import GLMLayer, GLMState, Tuning, damped
+from torchamp._glm import GLM, as_model
+from torchamp._glm_layer import GLMLayer, GLMState, Tuning
 from torchamp._matrix_checks import column_doubts
 from torchamp._parameters import Parameter, as_choice, constant
 from torchamp._products import Products
@@ -72,7 +73,7 @@ class VAMP(GLMLayer[VAMPState]):
         seed: int = 0,
         backend: str = "auto",
     ) -> None:
-        super().__init__(model, damping, start, start_variance, seed, backend)
+        super().__init__(as_model(model), damping, start, start_variance, seed, backend)
         self.solver = as_choice("solver", solver, SOLVERS)
         self._require_one_unit("VAMP")
 

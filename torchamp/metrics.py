@@ -11,5 +11,6 @@ tensor(0.)
 
 from torchamp._alignment import align, mse, overlap
 from torchamp._evaluation import Evaluation, evaluate
+from torchamp._low_rank._errors import pca
 
-__all__ = ["Evaluation", "align", "evaluate", "mse", "overlap"]
+__all__ = ["Evaluation", "align", "evaluate", "mse", "overlap", "pca"]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from train._presets import PRESETS
+from train._presets import NAMES
 
 app = typer.Typer(
     help="Approximate message passing and replica theory for teacher-student models.",
@@ -34,7 +34,7 @@ def _model_option(text: str) -> typer.models.OptionInfo:
 
 Model = Annotated[
     str | None,
-    typer.Argument(help=f"One of {', '.join(PRESETS)}; or module:attribute.", show_default=False),
+    typer.Argument(help=f"One of {NAMES}; or module:attribute.", show_default=False),
 ]
 Prior = Annotated[str | None, _model_option("Such as laplace or 'Discrete([0, 1], [0.8, 0.2])'.")]
 Channel = Annotated[str | None, _model_option("Such as relu or 'Sign(flip=0.05)'.")]
@@ -42,7 +42,11 @@ Density = Annotated[float | None, _model_option("Fraction of nonzero weights.")]
 Noise = Annotated[float | None, _model_option("Variance of the channel's noise.")]
 Flip = Annotated[float | None, _model_option("Probability that a label is flipped.")]
 Width = Annotated[float | None, _model_option("Half-width of the door.")]
-Units = Annotated[int | None, _model_option("Number of hidden units.")]
+Units = Annotated[
+    int | None, _model_option("Number of hidden units; or the rank, groups or clusters.")
+]
+Order = Annotated[int | None, _model_option("Of the spiked tensor.")]
+Aspect = Annotated[float | None, _model_option("Rows for each column of a rectangular matrix.")]
 
 Size = Annotated[int | None, typer.Option(min=2, help="Input dimension.")]
 Alphas = Annotated[
@@ -81,20 +85,37 @@ def thresholds(
     flip: Flip = None,
     width: Width = None,
     k: Units = None,
+    order: Order = None,
+    aspect: Aspect = None,
+    field: Annotated[float | None, _model_option("On each spin of the spin glass.")] = None,
 ) -> None:
-    """Print a model's phase transitions. The model may also be large-committee."""
+    """Print a model's phase transitions. The model may also be large-committee or spin-glass."""
     import theory
     from train._model_spec import build_model
     from train._report import format_thresholds, model_title
 
+    if model == "spin-glass":
+        line = theory.almeida_thouless(field or 0.0)
+        print(f"The TAP equations converge above the de Almeida-Thouless temperature, {line:.6f}.")
+        return
     if model == "large-committee":
         large = theory.thresholds(theory.LargeCommittee())
         print(f"The large committee, in alpha / K\n\n{format_thresholds(large)}")
         return
     built = build_model(
-        model, prior, channel, density=density, noise=noise, flip=flip, width=width, k=k
+        model,
+        prior,
+        channel,
+        density=density,
+        noise=noise,
+        flip=flip,
+        width=width,
+        k=k,
+        order=order,
+        aspect=aspect,
+        field=field,
     )
-    print(f"{model_title(built)}\n\n{format_thresholds(theory.thresholds(built))}")
+    print(f"{model_title(built)}\n\n{format_thresholds(theory.thresholds(built), built._control)}")
 
 
 @app.command()
@@ -107,6 +128,8 @@ def curve(
     flip: Flip = None,
     width: Width = None,
     k: Units = None,
+    order: Order = None,
+    aspect: Aspect = None,
     n: Size = None,
     alphas: Alphas = None,
     seeds: Seeds = None,
@@ -116,6 +139,9 @@ def curve(
     max_steps: MaxSteps = None,
     tol: Tol = None,
     out: Out = None,
+    noises: Annotated[
+        str | None, typer.Option(help="In place of --alphas, for a spiked model.")
+    ] = None,
     bits: Annotated[int | None, typer.Option(help="8 or 16, to store F in fewer bits.")] = None,
     cuda_graph: Annotated[
         bool, typer.Option("--cuda-graph", help="Replay each step, for small runs on a GPU.")
@@ -125,20 +151,28 @@ def curve(
 
     By default n is 2000, with 5 seeds. Models with hidden units get smaller and shorter runs.
     """
-    chosen = _numbers("--alphas", alphas)
-
     import train
     from train._model_spec import build_model
     from train._sweep import launched_ranks
 
     built = build_model(
-        model, prior, channel, density=density, noise=noise, flip=flip, width=width, k=k
+        model,
+        prior,
+        channel,
+        density=density,
+        noise=noise,
+        flip=flip,
+        width=width,
+        k=k,
+        order=order,
+        aspect=aspect,
     )
     with launched_ranks():
         train.curve(
             built,
             n=n,
-            alphas=chosen,
+            alphas=_numbers("--alphas", alphas),
+            noises=_numbers("--noises", noises),
             seeds=seeds,
             damping=damping,
             max_steps=max_steps,
@@ -186,6 +220,7 @@ def compare(
     By default n is 500, with 5 seeds. Models with over two hidden units get smaller runs.
     """
     import train
+    from torchamp._glm import as_model
     from train._model_spec import build_model
     from train._sweep import launched_ranks
 
@@ -194,7 +229,7 @@ def compare(
     )
     with launched_ranks():
         train.compare(
-            built,
+            as_model(built),
             n=n,
             alphas=_numbers("--alphas", alphas),
             seeds=seeds,

@@ -20,7 +20,7 @@ from train import _report
 from train._contest import OPTIMIZERS, Contest, Learners, student_line
 from train._output import Output
 from train._plots import plot_curves
-from train._settings import Settings, as_grid, checked_settings, default_alphas, default_effort
+from train._settings import Settings, as_grid, checked_settings, default_effort, default_grid
 from train._sweep import Ranks, run_sweep
 from train._table import MEASURED, as_table, theory_rows
 
@@ -102,7 +102,7 @@ def compare(
         model,
         default_effort(model) | {"n": 500 if model.channel.k <= 2 else 200},
         n=n,
-        alphas=default_alphas(model, 6, 1.7) if alphas is None else alphas,
+        grid=default_grid(model, 6, 1.7) if alphas is None else alphas,
         seeds=seeds,
         device=device,
         dtype=dtype,
@@ -110,19 +110,19 @@ def compare(
         max_steps=max_steps,
         tol=tol,
     )
-    settings.require_room(settings.seeds + 1, "fewer seeds")
+    settings.require_room(model, settings.seeds + 1, "fewer seeds")
     stored = dataclasses.asdict(settings) | dataclasses.asdict(learners)
     output = Output(None if out is None else Path(out), name, model, stored, ranks)
     ranks.say(f"{_report.model_title(model)}\n\n{_report.format_watch(output)}\n")
 
     jobs = {
         f"alpha={alpha!r}": Contest(model, settings, learners, alpha, output).run
-        for alpha in settings.alphas
+        for alpha in settings.grid
     }
     rows = run_sweep(jobs, output, ranks, "AMP, unrolled and SGD")
     tuning = pd.DataFrame([row for row in rows if "method" not in row])
     rows = [row for row in rows if "method" in row]
-    table = as_table([*theory_rows(model, settings.alphas), *rows])
+    table = as_table([*theory_rows(model, settings.grid), *rows])
     line = functools.partial(student_line, model, learners)
     figure = plot_curves(model, table, settings, line, depth=depth, loss=learners.loss)
     if ranks.is_first:

@@ -16,16 +16,17 @@ from torch import Tensor
 
 import theory
 import torchamp as ta
-from torchamp._glm import as_model
 from torchamp._graphs import require_cuda
+from torchamp._model import Model, as_any_model
 from train import _report
 from train._output import Output, events_name
 from train._plots import plot_curves
 from train._settings import (
     Settings,
     checked_settings,
-    default_alphas,
     default_effort,
+    default_grid,
+    layer_for,
     thresholds_if_any,
 )
 from train._sweep import Ranks, run_sweep
@@ -42,10 +43,11 @@ class Curve:
 
 
 def curve(
-    model: ta.GLM,
+    model: Model,
     *,
     n: int | None = None,
     alphas: Sequence[float] | None = None,
+    noises: Sequence[float] | None = None,
     seeds: int | None = None,
     damping: float | None = None,
     max_steps: int | None = None,
@@ -65,16 +67,22 @@ def curve(
     Args:
         n, alphas, seeds: by default n is 2000, with 5 seeds, and less for several hidden units;
             and the alphas span the thresholds.
+        noises: in place of the alphas, for a spiked model. PCA is then run as well.
         damping, max_steps, tol, cuda_graph: as in `GAMP` and `solve`.
         device, dtype, bits: as in `GLM.sample`.
         out: the folder to write. By default it is runs/`name`.
     """
-    model, ranks = as_model(model), Ranks()
+    model, ranks = as_any_model(model), Ranks()
+    grid, stray = (alphas, noises) if model._control == "alpha" else (noises, alphas)
+    if stray is not None:
+        raise ValueError(
+            f"This model's curve runs along its {model._control}; give --{model._control}s."
+        )
     settings = checked_settings(
         model,
         default_effort(model),
         n=n,
-        alphas=default_alphas(model, 10, 1.33) if alphas is None else alphas,
+        grid=default_grid(model, 10, 1.33) if grid is None else grid,
         seeds=seeds,
         device=device,
         dtype=dtype,
@@ -83,7 +91,11 @@ def curve(
         max_steps=max_steps,
         tol=tol,
     )
-    settings.require_room(1, "fewer ranks on each machine" if bits == 8 else "--bits 8")
+    settings.require_room(
+        model,
+        1,
+        "fewer ranks on each machine" if bits == 8 or settings.control == "noise" else "--bits 8",
+    )
     if cuda_graph:
         require_cuda(torch.device(settings.device))
     output = Output(
@@ -91,16 +103,16 @@ def curve(
     )
     ranks.say(f"{_report.model_title(model)}\n")
     if (transitions := thresholds_if_any(model)) is not None:
-        ranks.say(f"{_report.format_thresholds(transitions)}\n")
+        ranks.say(f"{_report.format_thresholds(transitions, settings.control)}\n")
 
     run = functools.partial(_run, _Instances(model, settings), output, cuda_graph)
     jobs = {
-        f"alpha={alpha!r},seed={seed}": functools.partial(run, alpha, seed)
+        f"{settings.control}={value!r},seed={seed}": functools.partial(run, value, seed)
         for seed in range(settings.seeds)
-        for alpha in settings.alphas
+        for value in settings.grid
     }
     rows = run_sweep(jobs, output, ranks, "AMP")
-    table = as_table([*theory_rows(model, settings.alphas), *rows])
+    table = as_table([*theory_rows(model, settings.grid), *rows], settings.control)
     figure = plot_curves(model, table, settings)
     if ranks.is_first:
         output.save_results(table)
@@ -113,37 +125,39 @@ def curve(
 class _Instances:
     """Drawing F costs as much as many steps, so each alpha takes the first rows of one draw."""
 
-    def __init__(self, model: ta.GLM, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self._drawn: dict[int, tuple[Tensor, Any]] = {}
 
-    def get(self, alpha: float, seed: int) -> tuple[Tensor, ta.GLMData]:
-        n, most = self.settings.n, max(self.settings.alphas)
+    def get(self, value: float, seed: int) -> tuple[Tensor, Any]:
+        n, placement = self.settings.n, self.settings.placement
+        if self.settings.control == "noise":
+            return self.model.sample(n, value, seed, **placement)
         if seed not in self._drawn:
             self._drawn.clear()  # first, or two matrices are in memory at once
-            self._drawn[seed] = self.model.sample(n, most, seed, **self.settings.placement)
+            self._drawn[seed] = self.model.sample(n, self.settings.grid[-1], seed, **placement)
         teacher, whole = self._drawn[seed]
-        return teacher, ta.GLMData(whole.F[: round(alpha * n)], whole.y[: round(alpha * n)])
+        return teacher, ta.GLMData(whole.F[: round(value * n)], whole.y[: round(value * n)])
 
 
 def _run(
-    instances: _Instances, output: Output, cuda_graph: bool, alpha: float, seed: int
+    instances: _Instances, output: Output, cuda_graph: bool, value: float, seed: int
 ) -> list[Row]:
     """The first seed's steps go to TensorBoard."""
     model, settings = instances.model, instances.settings
-    teacher, data = instances.get(alpha, seed)
+    (teacher, data), name = instances.get(value, seed), events_name(value, settings.control)
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore", ta.ConvergenceWarning)  # the status is reported
         monitor = None
         if seed == 0:
-            steps = min(100 if model.channel.k == 1 else 20, settings.max_steps)
-            prediction = theory.state_evolution(model, alpha, steps)
-            output.forget_events(events_name(alpha))
-            monitor = ta.Monitor(output.logdir, teacher, prediction, name=events_name(alpha))
-            stack.enter_context(monitor)
-        layer = ta.GAMP(model, damping=settings.damping)
+            is_dear = settings.control == "alpha" and model.channel.k > 1
+            prediction = theory.state_evolution(
+                model, value, min(20 if is_dear else 100, settings.max_steps)
+            )
+            output.forget_events(name)
+            monitor = stack.enter_context(ta.Monitor(output.logdir, teacher, prediction, name=name))
         result = ta.solve(
-            layer,
+            layer_for(model, settings.damping),
             data,
             max_steps=settings.max_steps,
             tol=settings.tol,
@@ -151,4 +165,10 @@ def _run(
             cuda_graph=cuda_graph,
         )
     row = measured_row(model, result, teacher, seed, result.status)
-    return [{"method": "amp", "alpha": alpha, "steps": result.steps, **row}]
+    rows = [{"method": "amp", "steps": result.steps, **row}]
+    if settings.control == "noise":
+        baseline = ta.metrics.pca(model, data, teacher)
+        rows.append(
+            {"method": "pca", **measured_row(model, baseline, teacher, seed, ta.Status.CONVERGED)}
+        )
+    return [{settings.control: value, **row} for row in rows]

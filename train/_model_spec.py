@@ -10,36 +10,59 @@ from types import ModuleType
 from typing import Any
 
 import torchamp as ta
-from train._presets import PRESETS
+from torchamp._model import Model
+from train._presets import NAMES, PRESETS, SPIKED_PRESETS
 
 _NOT_BY_NAME = ("Prior", "Channel", "Custom")
 
 
 def build_model(
     name: str | None, prior: str | None, channel: str | None, **parameters: Any
-) -> ta.GLM:
+) -> Model:
     """A preset or `module:attribute`; or a prior and a channel, which may also amend a preset."""
     given = {key: value for key, value in parameters.items() if value is not None}
     if name is not None and ":" in name:
         if prior or channel or given:
             raise ValueError(f"{name} is a whole model, so set its parameters in that file.")
         return _load(name)
+    if name in SPIKED_PRESETS:
+        return _spiked(name, prior, channel, given)
     if name is not None:
         if name not in PRESETS:
             raise ValueError(
-                f"Unknown model '{name}'. Choose one of {', '.join(PRESETS)}; or give --prior and "
+                f"Unknown model '{name}'. Choose one of {NAMES}; or give --prior and "
                 "--channel, or module:attribute."
             )
         prior, channel = prior or PRESETS[name][0], channel or PRESETS[name][1]
     if prior is None or channel is None:
-        raise ValueError(
-            f"Name a model ({', '.join(PRESETS)}), or give both --prior and --channel."
-        )
+        raise ValueError(f"Name a model ({NAMES}), or give both --prior and --channel.")
 
     model = ta.GLM(_part(ta.priors, prior, given), _part(ta.channels, channel, given))
     if given:
         raise ValueError(f"Neither {model.prior} nor {model.channel} takes --{next(iter(given))}.")
     return model
+
+
+def _spiked(name: str, prior: str | None, channel: str | None, given: dict[str, Any]) -> Model:
+    kind, usual_prior = SPIKED_PRESETS[name]
+    constructor = getattr(ta, kind)
+    accepted, arguments = inspect.signature(constructor).parameters, {}
+    for part, text in ("prior", prior), ("channel", channel):
+        if text and not any(key.endswith(part) for key in accepted):
+            raise ValueError(f"{name} takes no --{part}; use spiked-matrix for that.")
+    if usual_prior is not None:
+        weights = _part(ta.priors, prior or usual_prior, given)
+        both = {"row_prior": ta.priors.Gaussian(), "column_prior": weights}
+        arguments = {"prior": weights} if "prior" in accepted else both
+    if channel is not None:
+        arguments["channel"] = _part(ta.channels, channel, given)
+    for key in accepted:
+        if (option := "k" if key in ("rank", "groups", "clusters") else key) in given:
+            arguments[key] = given.pop(option)
+    if given:
+        advice = " Its noise runs along the curve; see --noises." * ("noise" in given)
+        raise ValueError(f"{name} takes no --{next(iter(given))}.{advice}")
+    return constructor(**arguments)
 
 
 def _part(namespace: ModuleType, text: str, given: dict[str, Any]) -> Any:
@@ -67,13 +90,13 @@ def _part(namespace: ModuleType, text: str, given: dict[str, Any]) -> Any:
     return constructor(**values)
 
 
-def _load(spec: str) -> ta.GLM:
+def _load(spec: str) -> Model:
     source, _, attribute = spec.rpartition(":")
     found = getattr(_import(source), attribute, None)
     if found is None:
         raise ValueError(f"{source} has no attribute '{attribute}'.")
     model = found() if inspect.isfunction(found) else found
-    if not isinstance(model, ta.GLM):
+    if not isinstance(model, Model):
         raise ValueError(f"{spec} must be a model or a function that returns one, got {model!r}.")
     return model
 

@@ -12,23 +12,21 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
-import torchamp as ta
 from theory._dispatch import fingerprint
 from torchamp._files import write_atomically
 from torchamp._monitor import ERRORS, event_suffix, write_scalar
 from train._report import model_title
 from train._sweep import Ranks
-from train._table import Row
+from train._table import Row, control_of
 
 FORMAT_VERSION = 1
 # TensorBoard's steps are integers.
-_STEPS_PER_ALPHA = 1000
-_CURVES = f"learning curve against {_STEPS_PER_ALPHA} alpha"
+_STEPS_PER_UNIT = {"alpha": 1000, "noise": 1_000_000}
 _OURS = ("results.csv", "curve.png", "compare.png", "finished", "tensorboard")
 
 
-def events_name(alpha: float) -> str:
-    return f"alpha={alpha:.12g}"
+def events_name(value: float, control: str = "alpha") -> str:
+    return f"{control}={value:.12g}"
 
 
 class Output:
@@ -38,7 +36,7 @@ class Output:
         self,
         requested: Path | None,
         name: str,
-        model: ta.GLM,
+        model: Any,
         settings: dict[str, Any],
         ranks: Ranks,
     ) -> None:
@@ -114,13 +112,15 @@ class Output:
 
     def save_results(self, table: pd.DataFrame) -> None:
         self.save_table("results", table)
-        self.forget_events(_CURVES)
+        control = control_of(table)
+        name = f"learning curve against {_STEPS_PER_UNIT[control]} {control}"
+        self.forget_events(name)
         for method, rows in table.groupby("method"):
-            means = rows.groupby("alpha")[list(ERRORS)].mean().stack().dropna()
-            with self.writer(str(method), _CURVES) as writer:
-                for (alpha, error), value in means.items():
-                    step = round(_STEPS_PER_ALPHA * alpha)
-                    write_scalar(writer, f"{_CURVES}/{error}", value, step)
+            means = rows.groupby(control)[list(ERRORS)].mean().stack().dropna()
+            with self.writer(str(method), name) as writer:
+                for (place, error), value in means.items():
+                    step = round(_STEPS_PER_UNIT[control] * place)
+                    write_scalar(writer, f"{name}/{error}", value, step)
 
     def save_table(self, name: str, table: pd.DataFrame) -> None:
         write_atomically(self.folder / f"{name}.csv", lambda file: table.to_csv(file, index=False))

@@ -1,11 +1,10 @@
 """What the commands print."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 import theory
-import torchamp as ta
 from train._table import MEASURED, PREDICTED, methods_in, shown_errors, summarise
 
 if TYPE_CHECKING:
@@ -18,6 +17,7 @@ _HEADINGS = {
     "amp": "AMP",
     "unrolled": "unrolled",
     "sgd": "SGD",
+    "pca": "PCA",
 }
 _MEANINGS = {
     "it": "the best possible estimate jumps to the good branch",
@@ -27,26 +27,30 @@ _MEANINGS = {
 }
 
 
-def model_title(model: ta.GLM) -> str:
+def model_title(model: Any) -> str:
+    if model._control == "noise":
+        parts = [part for part in (*model._priors, model.channel) if part is not None]
+        name = f"{type(model).__name__}({model.extra_repr()})"
+        return f"{name} with {', '.join(map(str, parts))}".replace("()", "")
     return f"{model.prior} weights, {model.channel} labels".replace("()", "")
 
 
-def format_thresholds(thresholds: theory.Thresholds) -> str:
-    lines = [f"{'threshold':<12} {'alpha':>10}"]
+def format_thresholds(thresholds: theory.Thresholds, control: str = "alpha") -> str:
+    lines = [f"{'threshold':<12} {control:>10}"]
     for name, meaning in _MEANINGS.items():
         value = getattr(thresholds, name)
-        text = "none" if value is None else f"{value:.6f}"
+        text = "none" if value is None else _threshold(value)
         error = getattr(thresholds.standard_error, name, None)
         spread = f" (+/- {error:.1g})" if error and error > 1e-7 else ""
         lines.append(f"{name:<12} {text:>10}  {meaning}{spread}")
     start, stop = thresholds.it, thresholds.algorithmic
     if start is None or start == stop:
         return "\n".join([*lines, "\nThere is no hard phase."])
-    end = "on" if stop is None else f"to {stop:.6f}"
-    return "\n".join([*lines, f"\nThe phase is hard from alpha = {start:.6f} {end}."])
+    end = f"to {_threshold(stop)}" if stop is not None else "on" if control == "alpha" else "down"
+    return "\n".join([*lines, f"\nThe phase is hard from {control} = {_threshold(start)} {end}."])
 
 
-def format_table(model: ta.GLM, table: pd.DataFrame) -> str:
+def format_table(model: Any, table: pd.DataFrame) -> str:
     blocks = []
     for error in shown_errors(model):
         columns = {}
@@ -95,6 +99,10 @@ def format_watch(output: "Output") -> str:
 
 def format_files(names: str, output: "Output") -> str:
     return f"Wrote {names} in {output.folder}\n{format_watch(output)}"
+
+
+def _threshold(value: float) -> str:
+    return f"{value:.8f}" if 0 < value < 0.1 else f"{value:.6f}"
 
 
 def _number(value: float) -> str:

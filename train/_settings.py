@@ -21,7 +21,8 @@ from torchamp.operators._compact import integer_type
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     n: int
-    alphas: tuple[float, ...]
+    control: str  # "alpha" or "noise"
+    grid: tuple[float, ...]  # its values
     seeds: int
     device: str
     dtype: str
@@ -32,29 +33,36 @@ class Settings:
 
     @property
     def placement(self) -> dict[str, Any]:
-        return {"device": self.device, "dtype": getattr(torch, self.dtype), "bits": self.bits}
+        storage = {} if self.bits is None else {"bits": self.bits}
+        return {"device": self.device, "dtype": getattr(torch, self.dtype), **storage}
 
-    def require_room(self, matrices: int, options: str) -> None:
+    def require_room(self, model: Any, matrices: int, options: str) -> None:
         """For this many of the largest F, in each of the ranks that share the memory."""
-        device, shape = torch.device(self.device), matrix_shape(self.n, self.alphas[-1])
+        device, is_spiked = torch.device(self.device), self.control == "noise"
+        shape = model._shape(self.n) if is_spiked else matrix_shape(self.n, self.grid[-1])
         if device.type == "cpu":
             matrices *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         storage = self.placement["dtype"] if self.bits is None else integer_type(self.bits)
-        require_room((matrices, *shape) if matrices > 1 else shape, storage, device, options)
+        require_room(
+            (matrices, *shape) if matrices > 1 else shape, storage, device, options, "FY"[is_spiked]
+        )
 
 
-def checked_settings(model: ta.GLM, defaults: dict[str, Any], **given: Any) -> Settings:
+def checked_settings(model: Any, defaults: dict[str, Any], **given: Any) -> Settings:
     """Refuses bad settings before anything is written. Those given as None take their defaults."""
     values = given | {key: value for key, value in defaults.items() if given.get(key) is None}
-    ta.GAMP(model, damping=values["damping"])
+    layer_for(model, values["damping"])
     n, tol = as_count("n", values["n"], 2), values["tol"]
-    alphas = as_grid("alphas", values["alphas"], "(0, inf)")
-    if round(alphas[0] * n) == 0:
-        raise ValueError(f"alpha = {alphas[0]} gives no samples; raise it or n.")
+    grid = as_grid(f"{model._control}s", values["grid"], "(0, inf)")
+    if model._control == "noise" and values.get("bits") is not None:
+        raise ValueError("bits is for the matrix F of a generalised linear model; leave it out.")
+    if model._control == "alpha" and round(grid[0] * n) == 0:
+        raise ValueError(f"alpha = {grid[0]} gives no samples; raise it or n.")
     dtype = str(values["dtype"]).removeprefix("torch.")
     return Settings(
         n=n,
-        alphas=alphas,
+        control=model._control,
+        grid=grid,
         seeds=as_count("seeds", values["seeds"]),
         device=str(as_device(values["device"])),
         dtype=as_choice("dtype", dtype, ("float32", "float64")),
@@ -65,6 +73,10 @@ def checked_settings(model: ta.GLM, defaults: dict[str, Any], **given: Any) -> S
     )
 
 
+def layer_for(model: Any, damping: float | None) -> ta.GAMP | ta.LowRankAMP:
+    return (ta.GAMP if model._control == "alpha" else ta.LowRankAMP)(model, damping=damping)
+
+
 def as_grid(name: str, values: Sequence[float], interval: str) -> tuple[float, ...]:
     grid = sorted({as_number(name, value, interval) for value in as_floats(name, values)})
     if not grid:
@@ -72,17 +84,20 @@ def as_grid(name: str, values: Sequence[float], interval: str) -> tuple[float, .
     return tuple(grid)
 
 
-def thresholds_if_any(model: ta.GLM) -> theory.Thresholds | None:
+def thresholds_if_any(model: Any) -> theory.Thresholds | None:
     try:
         return theory.thresholds(model)
     except NotImplementedError:
-        if model.channel.k == 1:
+        if model._control == "noise" or model.channel.k == 1:
             raise
         return None
 
 
-def default_effort(model: ta.GLM) -> dict[str, Any]:
+def default_effort(model: Any) -> dict[str, Any]:
     """Less where a step costs more."""
+    if model._control == "noise":
+        n = 200 if model.order > 2 else 2000 if len(model._priors) == 1 else 1000
+        return {"n": n, "seeds": 5, "max_steps": 300, "tol": 1e-4}
     k = model.channel.k
     if k == 1:
         return {"n": 2000, "seeds": 5, "max_steps": 1000, "tol": None}
@@ -91,15 +106,22 @@ def default_effort(model: ta.GLM) -> dict[str, Any]:
     return {"n": 400 if k == 3 else 200, "seeds": 3, "max_steps": 120, "tol": 1e-3}
 
 
-def default_alphas(model: ta.GLM, count: int, reach: float) -> tuple[float, ...]:
+def default_grid(model: Any, count: int, reach: float) -> tuple[float, ...]:
     """About `count` round values, up to `reach` times the last transition."""
     found = thresholds_if_any(model)
     values = [getattr(found, name, None) for name in THRESHOLD_NAMES]
-    end = reach * max((value for value in values if value), default=3.0)
-    if found is not None and found.instability and not found.algorithmic:
+    end = reach * max((value for value in values if value), default=_usual_end(model))
+    if model._control == "alpha" and found and found.instability and not found.algorithmic:
         end *= 2  # a smooth transition takes longer to show
     scale = 10 ** math.floor(math.log10(end / count))
     step = scale * min(
         (1, 1.5, 2, 2.5, 5, 10), key=lambda s: abs(math.log(s * scale * count / end))
     )
     return tuple(round(step * i, 10) for i in range(1, math.ceil(end / step) + 1))
+
+
+def _usual_end(model: Any) -> float:
+    """For a model with no transition: 3, or the noise that would hide a signal of its power."""
+    if model._control == "alpha":
+        return 3.0
+    return model._units.size(model._second_moments()[-1]).item() ** model.order

@@ -9,17 +9,17 @@ from torch import Tensor
 
 import theory
 import torchamp as ta
+from torchamp._low_rank._errors import has_two_values
+from torchamp._low_rank._groups import Groups
 from torchamp._monitor import ERRORS, overlap_means
 
 Row = dict[str, Any]
 
 THEORIES = {"bayes": theory.bayes_optimal, "state_evolution": theory.amp_limit}
 PREDICTED = (*THEORIES, "sgd_theory")
-MEASURED = ("amp", "unrolled", "sgd")
+MEASURED = ("amp", "unrolled", "sgd", "pca")
 
 _COLUMNS = {
-    "method": object,
-    "alpha": float,
     "seed": "Int64",
     **dict.fromkeys([*ERRORS, "overlap", "overlap_off_diagonal", "variance"], float),
     "steps": "Int64",
@@ -29,10 +29,15 @@ _COLUMNS = {
 }
 
 
-def as_table(rows: Iterable[Row]) -> pd.DataFrame:
+def as_table(rows: Iterable[Row], control: str = "alpha") -> pd.DataFrame:
     order = {method: rank for rank, method in enumerate([*PREDICTED, *MEASURED])}
-    ordered = sorted(rows, key=lambda row: (order[row["method"]], row["alpha"], row.get("seed")))
-    return pd.DataFrame(ordered, columns=list(_COLUMNS)).astype(_COLUMNS)
+    ordered = sorted(rows, key=lambda row: (order[row["method"]], row[control], row.get("seed")))
+    columns = {"method": object, control: float, **_COLUMNS}
+    return pd.DataFrame(ordered, columns=list(columns)).astype(columns)
+
+
+def control_of(table: pd.DataFrame) -> str:
+    return table.columns[1]
 
 
 def errors_of(source: Any, index: Any = ()) -> Row:
@@ -46,15 +51,19 @@ def errors_of(source: Any, index: Any = ()) -> Row:
     return overlap_means(found.pop("overlap")) | {name: float(v) for name, v in found.items()}
 
 
-def theory_rows(model: ta.GLM, alphas: Sequence[float]) -> Iterator[Row]:
+def theory_rows(model: Any, grid: Sequence[float]) -> Iterator[Row]:
     for method, predict in THEORIES.items():
-        prediction = predict(model, alphas)
-        for index, alpha in enumerate(alphas):
-            yield {"method": method, "alpha": alpha, **errors_of(prediction, index)}
+        prediction = predict(model, grid)
+        for index, value in enumerate(grid):
+            yield {"method": method, model._control: value, **errors_of(prediction, index)}
 
 
 def measured_row(
-    model: ta.GLM, learner: ta.Result | ta.Student, teacher: Tensor, seed: int, status: ta.Status
+    model: Any,
+    learner: ta.Result | ta.Student | Tensor,
+    teacher: Tensor,
+    seed: int,
+    status: ta.Status,
 ) -> Row:
     """On fresh test data, the same for every method."""
     row: Row = {"seed": seed, "status": status.name}
@@ -67,7 +76,7 @@ def measured_row(
 
 def summarise(table: pd.DataFrame, method: str, error: str) -> pd.DataFrame:
     """For each alpha: the mean over seeds, its standard error, and how many runs ended well."""
-    runs = table[table.method == method].groupby("alpha")
+    runs = table[table.method == method].groupby(control_of(table))
     # Only AMP has a stopping rule. The others do well to finish.
     good = ["CONVERGED"] if method == "amp" else ["CONVERGED", "MAX_STEPS"]
     return pd.DataFrame(
@@ -85,6 +94,10 @@ def methods_in(table: pd.DataFrame, among: Sequence[str], error: str) -> list[st
     return [method for method in among if method in known]
 
 
-def shown_errors(model: ta.GLM) -> tuple[str, str]:
+def shown_errors(model: Any) -> tuple[str, str]:
     """The error on the weights, and the more telling of those on labels."""
-    return "mse", "label_mse" if model.channel.labels is None else "misclassification"
+    if model._control == "noise":
+        has_classes = isinstance(model._priors[0], Groups) or has_two_values(model)
+    else:
+        has_classes = model.channel.labels is not None
+    return "mse", "misclassification" if has_classes else "label_mse"

@@ -33,7 +33,8 @@ def tabulate(channel: Channel, V: Tensor, reach: float) -> ScoreTable | None:
         return None
     labels, deviation = np.array(channel.labels or (), dtype=float), V.item() ** 0.5
     # The score bends within sqrt(V) of a kink, and is nearly straight farther away.
-    spread = deviation * np.sinh(_STEPS * np.arcsinh(4 + reach / deviation))
+    steps = _STEPS[[0, -1]] if is_linear else _STEPS
+    spread = deviation * np.sinh(steps * np.arcsinh(4 + reach / deviation))
     knots = np.unique(np.add.outer(channel.kinks or (0.0,), spread))
 
     width = np.diff(knots)

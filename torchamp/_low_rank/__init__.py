@@ -1,0 +1,1 @@
+"""Spiked matrices and tensors: their models, their data, and their layer."""
