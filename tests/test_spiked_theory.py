@@ -36,7 +36,8 @@ def ternary(density):
 )
 def test_thresholds(model, expected):
     found = theory.thresholds(model)
-    assert {name: getattr(found, name) for name in expected} == pytest.approx(expected, rel=2e-5)
+    for name, value in expected.items():
+        assert getattr(found, name) == (value and pytest.approx(value, rel=2e-5))
 
 
 def test_the_thresholds_of_clustering():
@@ -79,9 +80,10 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("model", "noise"), MODELS, ids=lambda v: type(v).__name__)
-def test_state_evolution_ends_at_the_maximum_and_the_error_is_the_slope(model, noise):
+def test_state_evolution_ends_at_a_maximum_and_the_error_is_the_slope(model, noise):
     best = theory.bayes_optimal(model, noise)
-    assert theory.state_evolution(model, noise, 400).mse[-1] == pytest.approx(best.mse)
+    end = theory.state_evolution(model, noise, 400).mse[-1]
+    assert end == pytest.approx(theory.amp_limit(model, noise).mse)
     is_rectangular = len(model._priors) == 2
     largest = theory._dispatch.landscape_of(model)._columns.side.rho
     landscape = theory.free_entropy(model, noise, np.linspace(0, largest, 2001))
