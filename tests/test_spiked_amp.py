@@ -108,6 +108,14 @@ def test_the_score_of_heavy_tailed_noise_finds_a_spike_that_the_matrix_hides():
     assert ta.metrics.mse(model, plain, teacher) > 1.15**2 - 0.15
 
 
+def test_the_evidence_for_centred_groups_is_that_of_their_two_values():
+    """The layer compares it between B and -B, so no term in B may be left out."""
+    model, (A, B) = ta.BlockModel([0.1, 0.9]), (f64(0.7), f64([-2.0, 0.3]))
+    across = f64([1, -1]) / 2**0.5
+    found = model.prior._coupled(A * across.outer(across), B.outer(across))[0]
+    assert_close(found, Discrete([0.9 * 2**0.5, -0.1 * 2**0.5], [0.1, 0.9]).log_partition(A, B))
+
+
 def test_clustering_beats_k_means():
     model = ta.MixtureClustering(3, 2)
     teacher, data = model.sample(500, 0.25, 0)

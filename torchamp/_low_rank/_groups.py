@@ -36,8 +36,9 @@ class Groups(Prior):
 
     def _coupled(self, A: Tensor, B: Tensor) -> tuple[Tensor, ...]:
         probs = constant(self.probs, B)
-        pull = (A * probs).sum(-1) * self.centred - 0.5 * A.diagonal(dim1=-2, dim2=-1)
-        logits = B + (probs.log() + pull)[..., None, :]
+        rows = torch.eye(len(probs), dtype=B.dtype, device=B.device) - self.centred * probs
+        cost = 0.5 * ((rows @ A) * rows).sum(-1)
+        logits = B @ rows.T + (probs.log() - cost)[..., None, :]
         mean = logits.softmax(-1)
         covariance = torch.diag_embed(mean) - mean[..., :, None] * mean[..., None, :]
         return logits.logsumexp(-1), mean, covariance

@@ -143,8 +143,9 @@ class LowRankAMP(AMPLayer[LowRankState]):
         source, means, variances = generator(self.seed, Stream.START), [], []
         moments = model._second_moments(seen.snr)
         for prior, size, moment in zip(model._priors, seen.sizes, moments, strict=False):
-            # As if seen through noise that leaves an overlap little above that of chance.
-            A = is_random * min(10 / size, 0.1) / units.size(moment)
+            # So small that it turns towards the signal, as in power iteration, before it is large
+            # enough for the prior to bend it. A larger one can lock on to noise.
+            A = is_random * 0.01 / size / units.size(moment)
             noise = torch.randn(
                 size, *units.shape, generator=source, dtype=torch.float32, device="cpu"
             )
