@@ -45,6 +45,26 @@ def test_two_binary_units_are_recovered_and_stay_so():
         assert torch.equal(ta.metrics.align(model, result.mean, teacher), teacher)
 
 
+@pytest.mark.parametrize("channel", [Committee(2), Committee(3), Parity(2)], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_units_that_are_certain_in_turn_keep_the_teacher(channel, dtype):
+    model = ta.GLM(Rademacher(), channel)
+    teacher, data = model.sample(50, 8.0, 0, batch=16, dtype=dtype)
+    result = ta.solve(ta.GAMP(model, start=teacher, start_variance=0), data)
+    assert (result.status == ta.Status.CONVERGED).all()
+    torch.testing.assert_close(result.mean, teacher)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_start_that_claims_certainty_still_meets_the_data(dtype):
+    model = ta.GLM(Rademacher(), SoftCommittee(2, noise=1.0))
+    teacher, data = model.sample(100, 0.5, 0, dtype=dtype)
+    found = ta.solve(ta.GAMP(model, start=teacher, start_variance=0), data, tol=1e-5)
+    # So few noisy labels leave one fixed point, whatever the start.
+    expected = ta.solve(ta.GAMP(model), data, tol=1e-5)
+    torch.testing.assert_close(found.mean, expected.mean, atol=1e-3, rtol=0)
+
+
 @pytest.mark.slow
 def test_three_units_stay_on_the_plateau_and_then_leave_it():
     teacher, data = THREE.sample(1000, 25.0, 0)

@@ -163,9 +163,11 @@ class GLM(Model):
 
     def _resolution(self, like: Tensor) -> float:
         """The relative variance below which rounding error, in F a or in the score, takes over."""
-        return max(
-            (10 * torch.finfo(like.dtype.to_real()).eps) ** 2, self.channel._smallest_variance
-        )
+        rounding = (10 * torch.finfo(like.dtype.to_real()).eps) ** 2
+        # One unit may be certain long before the rest, and its precision must not drown theirs
+        # in the prior's sum over units.
+        coupling = 1e-16 if self.channel.k > 1 else 0.0
+        return max(rounding, coupling, self.channel._smallest_variance)
 
     def _is_blind_at_zero(self) -> bool:
         """Whether the estimate 0 is a fixed point of AMP, from which it needs a push."""

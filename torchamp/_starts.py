@@ -111,6 +111,8 @@ class Starts:
             mean = mean + per_member(is_symmetric, mean) * push
         # Discrete labels inform only through the samples within sqrt(V) of a kink: keep some.
         lowest = 1e-8 if channel.labels is None else min((30 / self.m) ** 2, 0.01)
+        # At the resolution a run counts as recovered and stays put, which a start has not earned.
+        lowest = max(lowest, 100 * self.model._resolution(mean))
         if variance is not None:
             return Start(
                 mean, constant(variance, rho).clamp(min=lowest * rho).expand_as(self.scale)

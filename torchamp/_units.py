@@ -116,8 +116,10 @@ class _Several(Units):
     def invertible(self, covariance: Tensor, floor: Tensor) -> Tensor:
         rounding = 10 * torch.finfo(covariance.dtype).eps * self.diagonal(covariance)
         inverse = torch.linalg.inv_ex(covariance + torch.diag_embed(floor + rounding)).inverse
+        # A floor of zero leaves a singular matrix singular, and must not meet an infinite trace.
+        trace = self.diagonal(inverse).sum(-1, keepdim=True).nan_to_num()
         # About `floor` if some eigenvalue is that small, and otherwise next to nothing.
-        shift = floor * (floor * self.diagonal(inverse).sum(-1, keepdim=True)).clamp(max=1)
+        shift = floor * (floor * trace).clamp(max=1)
         return covariance + torch.diag_embed(shift + rounding)
 
     def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
