@@ -108,6 +108,7 @@ def test_amp_follows_state_evolution_step_by_step(prior, channel, alpha, start):
     assert np.abs(on_diagonal(found - predicted)).max() < 4 * (2 / (n * seeds * channel.k)) ** 0.5
 
 
+@pytest.mark.slow
 def test_fifteen_units_reach_their_plateau():
     model = ta.GLM(Gaussian(), Committee(15))
     teacher, data = model.sample(200, 8.0, 0)

@@ -50,7 +50,7 @@ def test_thresholds(model, expected):
         (BINARY, 1.5, "0.315895 0.315895 -1.350420 0.295390"),
         (GAUSSIAN[3], 6, "0.27836 0.27836 - -"),
         (GAUSSIAN[3], 14, "0.9288 0.0144 - 0.3075"),
-        (GAUSSIAN[5], 10, "0.17750 0.17750 - -"),
+        pytest.param(GAUSSIAN[5], 10, "0.17750 0.17750 - -", marks=pytest.mark.slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -145,6 +145,7 @@ def test_three_parity_units_are_never_learned_by_amp():
     assert theory.bayes_optimal(model, 2 * t.it).mse < 0.2
 
 
+@pytest.mark.slow
 def test_custom_units_reproduce_the_committee():
     def committee(y, z):
         return (z.sign().sum(-1).sign() == y).double().log()
@@ -154,6 +155,7 @@ def test_custom_units_reproduce_the_committee():
     np.testing.assert_allclose(found.overlap, expected.overlap, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_units_with_different_weights():
     model = GLM(Gaussian(), SoftCommittee(2, noise=0.05, weights=[1.0, 0.4]))
     overlap = theory.amp_limit(model, 2.0).overlap

@@ -10,7 +10,8 @@ import train
 from tests.events import read_scalars
 
 PERCEPTRON = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
-pytestmark = pytest.mark.xdist_group("compare")  # so that the fixture is built once
+# One group, so that the fixture is built once.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compare")]
 QUICK = {"depth": 8, "unrolled_steps": 2}
 
 
@@ -63,7 +64,6 @@ def test_methods_and_levels_share_their_charts(perceptron):
     assert (hparams["lr"].number_value, hparams["loss"].string_value) == (3, "logistic")
 
 
-@pytest.mark.slow
 def test_one_pass_in_a_wider_soft_committee_gets_the_saad_solla_line(tmp_path):
     model = ta.GLM(ta.priors.Gaussian(), ta.channels.SoftCommittee(2, noise=0.1))
     online = {"epochs": 1, "batch_size": 5, "lrs": [1], "weight_decays": [0.5], "student_k": 3}

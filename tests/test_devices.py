@@ -119,7 +119,10 @@ def graph(monkeypatch):
     return fake
 
 
-@pytest.mark.parametrize(("model", "tol"), [(PERCEPTRON, None), (PERCEPTRON, 0), (COMMITTEE, 0)])
+@pytest.mark.parametrize(
+    ("model", "tol"),
+    [(PERCEPTRON, None), (PERCEPTRON, 0), pytest.param(COMMITTEE, 0, marks=pytest.mark.slow)],
+)
 def test_a_replayed_run_is_the_same_run(graph, model, tol):
     _, data = model.sample(200, 3.0, 0, batch=3)
     plain, replayed = (

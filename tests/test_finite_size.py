@@ -102,6 +102,7 @@ def test_contract_of_the_tap_layer(dtype):
         )
 
 
+@pytest.mark.slow
 def test_the_free_entropy_approaches_the_replica_value():
     limit = theory.free_entropy(PERCEPTRON, 1.0)
     small, large = (

@@ -110,6 +110,7 @@ def test_a_complex_gaussian_problem_has_the_free_entropy_of_its_determinant():
     assert theory.free_entropy(model, 1.5) == pytest.approx(-entropy.item() / n, abs=4 / n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "alpha", "n"),
     [

@@ -72,6 +72,7 @@ def test_binary_perceptron_is_recovered_only_past_the_hard_phase():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::torchamp.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("prior", "channel", "alpha"), [(Rademacher(), Door(), 1.8), (Gaussian(), Abs(), 1.4)], ids=repr

@@ -192,6 +192,7 @@ def test_soft_thresholding_is_the_textbook_iteration_and_takes_25_steps():
     assert_close(found, x, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_net_that_was_not_told_the_prior_needs_ten_layers():
     net = ta.Unrolled(learning.UNINFORMED, 10, denoiser=learning.SmoothThreshold())
     problem = learning.sparse_problem(0, 300)

@@ -181,8 +181,7 @@ class LowRankAMP(AMPLayer[LowRankState]):
         slack = 30 * units.k / n + 6 * (claimed / n).sqrt()
         return {
             "The estimate does not agree with the model. Check the noise and the prior's scale, "
-            "and "
-            "subtract any mean that the model does not have.": (
+            "and subtract any mean that the model does not have.": (
                 (support > _SURPRISE * claimed + slack)
                 | (claimed > _SURPRISE * support + slack)
                 | (size > _SURPRISE * usual + chance)
