@@ -12,6 +12,8 @@ settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    # Notebooks and other child processes too: thread pools that share cores are ten times slower.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture
