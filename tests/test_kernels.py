@@ -14,6 +14,7 @@ from tests.parts import each_channel, each_dtype, each_scalar_channel, seeded
 from torchamp._products import Products
 from torchamp._units import Units
 from torchamp.operators import _kernels
+from torchamp.operators._dense import Dense
 
 
 @each_dtype
@@ -26,6 +27,32 @@ def test_products(dtype, m, n, batch, shared):
         operator = Products(F, Units(), backend)
         assert_close(operator.multiply(a), (F * a[:, None]).sum(-1))
         assert_close(operator.multiply_transposed(g), (F * g[..., None]).sum(-2))
+
+
+@each_dtype
+@given(
+    n=st.integers(1, 70), batch=st.integers(1, 10), shared=st.booleans(), threads=st.integers(1, 2)
+)
+def test_symmetric_products(dtype, n, batch, shared, threads):
+    F = torch.randn(*(() if shared else (batch,)), n, n, generator=seeded(), dtype=dtype)
+    F, a = (F + F.mT) / 2, torch.randn(batch, n, generator=seeded(1), dtype=dtype)
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        found = Products(Dense(F, is_symmetric=True), Units(), "numba").multiply(a)
+    finally:
+        torch.set_num_threads(usual)
+    assert_close(found, (F * a[:, None]).sum(-1))
+
+
+def test_a_spiked_step_does_not_read_the_upper_triangle():
+    model = ta.SparsePCA(0.3)
+    _, data = model.sample(50, 0.01, 0)
+    layer = ta.LowRankAMP(model, backend="numba")
+    state = layer.init(data)
+    expected = layer(state, data).mean
+    data.Y.add_(torch.full_like(data.Y, torch.nan).triu(4))
+    assert torch.equal(layer(state, data).mean, expected)
 
 
 @each_scalar_channel

@@ -21,8 +21,8 @@ _AXIS_LABELS = {
     "misclassification": "misclassification of new inputs",
 }
 _SPIKED_LABELS = _AXIS_LABELS | {
-    "label_mse": "mean squared error of the hidden entries",
-    "misclassification": "share of rows put in the wrong class",
+    "label_mse": "mean squared error per entry",
+    "misclassification": "share of rows misclassified",
 }
 # Okabe and Ito's colours, which survive colour blindness and greyscale.
 _LINES: dict[str, dict[str, Any]] = {

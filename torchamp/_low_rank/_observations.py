@@ -9,6 +9,7 @@ from torchamp._low_rank._data import SpikedData
 from torchamp._low_rank._model import LowRankModel
 from torchamp._products import Products
 from torchamp._units import per_member
+from torchamp.operators._dense import Dense
 
 
 class Observations:
@@ -19,7 +20,9 @@ class Observations:
         Y, noise = model._gaussian_form(data)
         self.order, self.units = model.order, model._units
         self.sizes, self.n = Y.shape[-self.order :], Y.shape[-1]
-        self.products = Products(Y.flatten(-self.order, -2), self.units, backend)
+        is_symmetric = len(model._priors) == 1 and self.order == 2
+        matrix = Dense(Y.flatten(-self.order, -2), is_symmetric)
+        self.products = Products(matrix, self.units, backend)
         squares, entries = self.products.F._row_squares().sum(-1), self.sizes.numel()
         self.diagonal = None
         if len(model._priors) == 1:

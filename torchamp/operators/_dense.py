@@ -12,6 +12,8 @@ from torchamp.operators._base import Operator, is_recorded
 _LARGE = 2**24
 # Beyond this many vectors the BLAS, which also blocks for the cache, is the faster.
 _MOST_VECTORS = 64
+# Half the reading of a symmetric matrix pays until arithmetic takes over.
+_MOST_VECTORS_FOR_A_TRIANGLE = 8
 # A block should stay in a CPU's cache, and keep a GPU busy for longer than a launch takes.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**24
 
@@ -19,8 +21,8 @@ _CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**24
 class Dense(Operator):
     """Products take the dtype of their vectors. Entries of another are converted as they go."""
 
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
+    def __init__(self, values: Tensor, is_symmetric: bool = False) -> None:
+        self.values, self.is_symmetric = values, is_symmetric
         self.shape, self.dtype, self.device = values.shape, values.dtype, values.device
 
     def to_dense(self) -> Tensor:
@@ -37,6 +39,8 @@ class Dense(Operator):
             from torchamp.operators import _kernels
 
             kernel = _kernels.multiply_transposed if transpose else _kernels.multiply
+            if self.is_symmetric and rows.shape[-2] <= _MOST_VECTORS_FOR_A_TRIANGLE:
+                kernel = _kernels.multiply_symmetric
             pairs = zip(
                 F.reshape(-1, *F.shape[-2:]), rows.reshape(-1, *rows.shape[-2:]), strict=True
             )

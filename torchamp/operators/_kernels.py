@@ -43,6 +43,15 @@ def multiply_transposed(F: Tensor, vectors: Tensor) -> Tensor:
     return combine_rows(F, torch.arange(len(F), device=F.device), vectors)
 
 
+def multiply_symmetric(F: Tensor, vectors: Tensor) -> Tensor:
+    """vectors @ F for a symmetric F, of which little more than the lower triangle is read."""
+    n = len(F)
+    vectors = torch.nn.functional.pad(vectors, (0, _padded(n) - n))
+    shares = vectors.new_zeros(_threads(), *vectors.shape)
+    _launch(_multiply_symmetric, F, torch.arange(n, device=F.device), vectors, shares)
+    return shares.sum(0)[:, :n]
+
+
 def combine_rows(F: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """weights @ F[rows], without gathering the rows."""
     weights = torch.nn.functional.pad(weights, (0, _padded(len(rows)) - len(rows)))
@@ -191,6 +200,27 @@ def _combine_rows(threads: int, F: Any, rows: Any, weights: Any, shares: Any) ->
                 o0, w0 = out[-1], _load(weights, len(weights) - 1, i)
                 for j in range(F.shape[1]):
                     o0[j] += _dot(w0, _column(four, j, out))
+
+
+@_kernel
+def _multiply_symmetric(threads: int, F: Any, rows: Any, vectors: Any, shares: Any) -> None:
+    zero = shares.dtype.type(0)
+    for thread in numba.prange(threads):
+        out = shares[thread]
+        # Rows lengthen down the triangle, so the threads take them in turn.
+        for i in range(4 * np.int64(thread), len(rows), 4 * threads):
+            four = _four_rows(F, rows, i)
+            for c in range(len(vectors)):
+                x, o, w = vectors[c], out[c], _load(vectors, c, i)
+                sums = (zero, zero, zero, zero)
+                for j in range(i):
+                    f = _column(four, j, out)
+                    sums = _add_scaled(sums, f, x[j])
+                    o[j] += _dot(w, f)
+                for j in range(i, min(i + 4, len(rows))):
+                    sums = _add_scaled(sums, _column(four, j, out), x[j])
+                # Only this thread's later rows add to these entries.
+                _store(out, c, i, sums)
 
 
 @_inline
