@@ -74,9 +74,8 @@ def _mean(z: Tensor) -> Tensor:
 
 
 def _root_mean_square(z: Tensor) -> Tensor:
-    if z.shape[-1] == 1:  # on the meta device, the norm of torch 2.11 keeps an axis of length one
-        return z.squeeze(-1).abs()
-    return torch.linalg.vector_norm(z, dim=-1) * z.shape[-1] ** -0.5
+    # On the meta device, torch 2.11 keeps an axis of length one even without keepdim.
+    return torch.linalg.vector_norm(z, dim=-1, keepdim=True).squeeze(-1) * z.shape[-1] ** -0.5
 
 
 def _beyond(width: float, z: Tensor) -> Tensor:

@@ -24,14 +24,15 @@ class Observations:
         matrix = Dense(Y.flatten(-self.order, -2), is_symmetric)
         self.products = Products(matrix, self.units, backend)
         squares, entries = self.products.F._row_squares().sum(-1), self.sizes.numel()
-        self.diagonal = None
         if len(model._priors) == 1:
             entries = math.perm(self.n, self.order)
-            if self.order == 2:
-                self.diagonal = self.units.vectors(
-                    Y.diagonal(0, -2, -1)[..., None].expand(*Y.shape[:-1], self.units.k)
-                )
-                squares = squares - Y.diagonal(0, -2, -1).square().sum(-1)
+        self.diagonal = None
+        if is_symmetric:
+            diagonal = Y.diagonal(0, -2, -1)
+            self.diagonal = self.units.vectors(
+                diagonal[..., None].expand(*diagonal.shape, self.units.k)
+            )
+            squares = squares - diagonal.square().sum(-1)
         self.power = power = squares / (entries * data.observed)
         if not Y.is_meta and not (power > 0).all():
             raise ValueError("Y is zero outside its diagonal, so there is nothing to find.")
