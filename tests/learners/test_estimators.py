@@ -16,10 +16,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from torchamp._glm import spectrum
-from torchamp._learners import regression, table_ep
-from torchamp._learners.table import prepare
-from torchamp._learners.table_baselines import lasso
-from torchamp._learners.table_supports import Chain
+from torchamp._tabular import ep as table_ep
+from torchamp._tabular import regression
+from torchamp._tabular.table import prepare
+from torchamp._tabular.baselines import lasso
+from torchamp._tabular.supports import Chain
 from torchamp.estimators import AMPClassifier, AMPRegressor
 from torchamp.operators import Standardised
 
@@ -254,7 +255,7 @@ def test_a_classifiers_deviations_are_those_of_fishers_information():
 
 
 def test_the_average_over_supports_is_that_of_enumeration(monkeypatch):
-    monkeypatch.setattr("torchamp._learners.table_supports._JUMPS", jumps := 10_000)
+    monkeypatch.setattr("torchamp._tabular.supports._JUMPS", jumps := 10_000)
     source = np.random.default_rng(0)
     F = chained(source, 20, 7, 0.95)
     y = F[:, 1] - F[:, 5] + 0.5 * source.normal(size=20)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchamp._learners.tables import ClassPosterior, LinearPosterior, classify, regress
+from torchamp._tabular import ClassPosterior, LinearPosterior, classify, regress
 from train._files import write_atomically
 from train._tables.codings import Coding
 

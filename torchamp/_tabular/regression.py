@@ -11,12 +11,13 @@ from torch import Tensor
 
 from torchamp._core.arguments import as_choice, as_count
 from torchamp._engine.result import Status
-from torchamp._learners import table_amp, table_ep
-from torchamp._learners.table import Belief, Table, prepare
+from torchamp._tabular import amp as table_amp
+from torchamp._tabular import ep as table_ep
+from torchamp._tabular.table import Belief, Table, prepare
 
 # Earlier releases defined these here, and pickles may name them.
-from torchamp._learners.table_amp import _Dense, _Sparse, _Steadied, _WithIntercept  # noqa: F401
-from torchamp._learners.table_baselines import Lasso, lasso
+from torchamp._tabular.amp import _Dense, _Sparse, _Steadied, _WithIntercept  # noqa: F401
+from torchamp._tabular.baselines import Lasso, lasso
 from torchamp.channels import Logistic
 
 PRIORS = ("auto", "sparse", "gaussian")

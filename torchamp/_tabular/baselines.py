@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchamp._learners.table import Table
+from torchamp._tabular.table import Table
 from torchamp.operators._dense import Dense
 
 # Each knot of the LASSO's path costs a product with F, so a large table gets few.
