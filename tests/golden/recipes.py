@@ -1,7 +1,7 @@
 """Things that users store, each with a use of it. Only public names appear here.
 
 `record.py` builds them with a release and stores them, with the outcome of each use. The tests
-then open the stored things with today's code, and repeat the uses.
+then open the stored things with today's code, and repeat the uses. Every release can build these.
 """
 
 import dataclasses
@@ -119,12 +119,16 @@ def run(layer):
     return [result.mean, result.variance]
 
 
+def drawn(model):
+    teacher, data = instance(model)
+    return [teacher, data.y if isinstance(model, ta.GLM) else data.Y.flatten()[:50]]
+
+
 def use_model(model):
     teacher, data = instance(model)
     result = solved((ta.GAMP if isinstance(model, ta.GLM) else ta.LowRankAMP)(model), data)
     errors = ta.metrics.evaluate(model, result, teacher, test_samples=200)
-    observed = data.y if isinstance(model, ta.GLM) else data.Y.flatten()[:50]
-    return [teacher, observed, result.mean, errors]
+    return [*drawn(model), result.mean, errors]
 
 
 def use_result(result):
@@ -253,7 +257,7 @@ PREDICTIONS = {
     "glass": lambda: theory.spin_glass(glass()),
 }
 
-# name: (build, use). To repeat `build` with today's code is to check that a seed keeps its result.
+# name: (build, use).
 STORED = {
     **{f"model, {k}": (build, use_model) for k, build in (GLMS | SPIKED).items()},
     **{f"layer, {k}": (build, run) for k, build in LAYERS.items()},
@@ -276,7 +280,7 @@ STORED = {
     ),
     "evaluation": (lambda: use_model(perceptron())[-1], lambda found: found),
 }
-# These are opened but not built again, since a better fit is no break.
+# scikit-learn's estimators, which the default `torch.load` does not open.
 FITTED = {
     "regressor": (
         lambda: AMPRegressor().fit(*table()),
@@ -310,12 +314,18 @@ SWEEPS = {
     "spiked-curve": ("curve", SPIKED["entrywise"], SPIKED_CURVE),
     "compare": ("compare", sparse, COMPARE),
 }
+# file: the arguments of `torchamp fit`.
+FITS = {"size": "--target size --ignore side", "side": "--target side --ignore size"}
+# What the default `torch.load` must be allowed, besides what torchamp allows it.
+USERS_OWN = [Scaled, probit, either_unit, nn.Sequential, nn.Linear, nn.Tanh]
 
 
 def plain(value):
     """As JSON can hold it."""
     if dataclasses.is_dataclass(value):
-        return {name: plain(part) for name, part in vars(value).items()}
+        value = vars(value)
+    if isinstance(value, dict):
+        return {name: plain(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
         return [plain(part) for part in value]
     if isinstance(value, torch.Tensor):

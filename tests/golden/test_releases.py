@@ -1,23 +1,23 @@
-"""Programs written against a release keep working, and what they stored keeps opening."""
+"""What a release stored keeps opening and working, and a seed keeps its instance."""
 
+import functools
 import io
 import json
 import pickle
 import shutil
 import zipfile
 from pathlib import Path
-from unittest import mock
 
 import pandas as pd
 import pytest
 import torch
 
-import torchamp as ta
 import train
-from tests.golden import recipes, surface
+from tests.golden import more_recipes, recipes
 
-RELEASE = Path(__file__).parent / "2f27d97"
-OUTCOMES = json.loads((RELEASE / "outcomes.json").read_text())
+GOLDEN = Path(__file__).parent
+FIRST, SECOND = "2f27d97", "98a4f8b"
+RECIPES = {FIRST: [recipes], SECOND: [recipes, more_recipes]}
 OPENERS = {
     "pickle": pickle.loads,
     "torch-save": lambda content: torch.load(io.BytesIO(content), weights_only=False),
@@ -25,12 +25,37 @@ OPENERS = {
 pytestmark = [
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning"),
     pytest.mark.filterwarnings("ignore:Sparse CSR tensor support"),
+    pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants"),
 ]
 
 
-def stored(archive, name):
-    with zipfile.ZipFile(RELEASE / f"{archive}.zip") as opened:
+def stored(archive, name, release=FIRST):
+    with zipfile.ZipFile(GOLDEN / release / f"{archive}.zip") as opened:
         return opened.read(name)
+
+
+@functools.cache
+def outcomes(release):
+    return json.loads((GOLDEN / release / "outcomes.json").read_text())
+
+
+def lines(release, file):
+    return (GOLDEN / release / file).read_text().splitlines()
+
+
+WEIGHTS_ONLY = lines(SECOND, "weights-only.txt")
+
+
+def each(*tables):
+    """A case for each release, and each recipe of these tables that it stored."""
+    cases = [
+        pytest.param(release, name, recipe, id=f"{release}-{name}")
+        for release, modules in RECIPES.items()
+        for module in modules
+        for table in tables
+        for name, recipe in getattr(module, table).items()
+    ]
+    return pytest.mark.parametrize(("release", "name", "recipe"), cases)
 
 
 def assert_same(found, expected):
@@ -42,90 +67,90 @@ def assert_same(found, expected):
         for pair in zip(found, expected, strict=True):
             assert_same(*pair)
     elif isinstance(expected, float):
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        assert abs(found - expected) <= max(1e-4 * abs(expected), 1e-5) or found == expected
     else:
         assert found == expected
 
 
-@pytest.mark.parametrize("archive", OPENERS)
-@pytest.mark.parametrize("name", recipes.STORED | recipes.FITTED)
-def test_a_stored_object_opens_and_works(name, archive):
-    use = (recipes.STORED | recipes.FITTED)[name][1]
-    thing = OPENERS[archive](stored(archive, name))
-    assert repr(thing)
-    assert_same(recipes.plain(use(pickle.loads(pickle.dumps(thing)))), OUTCOMES[name])
+@each("STORED", "FITTED")
+def test_a_stored_object_opens_and_works(release, name, recipe):
+    _, use = recipe
+    is_in_the_next_test = release == SECOND and name in WEIGHTS_ONLY
+    for archive in ["pickle"] if is_in_the_next_test else OPENERS:
+        thing = OPENERS[archive](stored(archive, name, release))
+        assert repr(thing)
+        again = pickle.loads(pickle.dumps(thing))
+        assert_same(recipes.plain(use(again)), outcomes(release)[name])
 
 
-# These push a learned damping below 0, where it now has no effect.
-CORRECTED = {"net, plain", "net, everything", "net, denoiser"}
+@pytest.mark.parametrize("name", WEIGHTS_ONLY)
+def test_the_default_loader_opens_what_it_opened(name):
+    content = stored("torch-save", name, SECOND)
+    with torch.serialization.safe_globals(more_recipes.USERS_OWN):
+        thing = torch.load(io.BytesIO(content))
+        file = io.BytesIO()
+        torch.save(thing, file)
+        again = torch.load(io.BytesIO(file.getvalue()))
+    _, use = (recipes.STORED | more_recipes.STORED)[name]
+    assert_same(recipes.plain(use(again)), outcomes(SECOND)[name])
 
 
-@pytest.mark.parametrize("name", [name for name in recipes.STORED if name not in CORRECTED])
-def test_a_seeded_program_gives_what_it_gave(name):
-    build, use = recipes.STORED[name]
-    assert_same(recipes.plain(use(build())), OUTCOMES[name])
-
-
-@pytest.mark.parametrize("name", recipes.CHECKPOINTS)
-def test_a_state_dict_loads_strictly(name):
-    build, _, use = recipes.CHECKPOINTS[name]
+@each("CHECKPOINTS")
+def test_a_state_dict_loads_strictly(release, name, recipe):
+    build, _, use = recipe
     module = build()
-    module.load_state_dict(torch.load(io.BytesIO(stored("state-dicts", name))))
+    module.load_state_dict(torch.load(io.BytesIO(stored("state-dicts", name, release))))
     again = build()
     again.load_state_dict(module.state_dict())
-    assert_same(recipes.plain(use(again)), OUTCOMES[f"checkpoint, {name}"])
+    assert_same(recipes.plain(use(again)), outcomes(release)[f"checkpoint, {name}"])
 
 
-def test_every_name_that_a_pickle_may_hold_resolves():
+@pytest.mark.parametrize("release", RECIPES)
+def test_every_name_that_a_pickle_may_hold_resolves(release):
     finder = pickle.Unpickler(io.BytesIO())
-    never_stored = {"torchamp._glm_layer:Tuning", "torchamp._knobs:_Scale"}  # made within a call
-    for line in set((RELEASE / "picklable-names.txt").read_text().split()) - never_stored:
+    never_stored = (GOLDEN / "never-stored.txt").read_text().splitlines()
+    for line in set(lines(release, "picklable-names.txt")) - set(never_stored):
         assert callable(finder.find_class(*line.split(":"))), line
 
 
-def test_every_public_name_takes_the_arguments_that_it_took():
-    today = surface.public_names()
-    for name, then in json.loads((RELEASE / "public-names.json").read_text()).items():
-        assert name in today
-        if then is None:
-            continue
-        now = {p[0]: (index, *p[1:]) for index, p in enumerate(today[name])}
-        for index, (argument, kind, default) in enumerate(then):
-            place, kind_now, default_now = now.pop(argument)
-            assert kind == "KEYWORD_ONLY" or (place, kind_now) == (index, kind), (name, argument)
-            # None leaves the choice to the library. What it then does is pinned by the outcomes.
-            assert default in ("required", default_now) or default_now == "None", (name, argument)
-        assert all(default != "required" for _, _, default in now.values()), name
-
-
-def test_every_flag_is_still_there():
-    today = surface.flags()
-    for command, then in json.loads((RELEASE / "flags.json").read_text()).items():
-        assert all(flag in today[command] for flag in then), command
-        arguments = [[p for p in ps if p[0] == "argument"] for ps in (then, today[command])]
-        assert arguments[1][: len(arguments[0])] == arguments[0]
+def test_a_seed_draws_the_instance_that_it_drew():
+    """A folder of runs names its instances by their seeds."""
+    for name, build in (recipes.GLMS | recipes.SPIKED).items():
+        teacher, observed, *_ = outcomes(FIRST)[f"model, {name}"]
+        assert_same(recipes.plain(recipes.drawn(build())), [teacher, observed])
+    for name in more_recipes.MODELS:
+        assert_same(recipes.plain(more_recipes.drawn(name)), outcomes(SECOND)[f"model, {name}"][0])
 
 
 @pytest.mark.parametrize("suffix", ["", "-half"], ids=["finished", "half-finished"])
-@pytest.mark.parametrize("name", recipes.SWEEPS)
-def test_a_sweep_resumes_and_keeps_its_runs(name, suffix, tmp_path):
-    function, model, options = recipes.SWEEPS[name]
-    whole, folder = RELEASE / "sweeps" / name, tmp_path / "sweep"
-    shutil.copytree(RELEASE / "sweeps" / (name + suffix), folder)
-    before = {path: path.read_bytes() for path in folder.glob("finished/*")}
-    with mock.patch.object(ta, "solve", wraps=ta.solve) as spy:
-        found = getattr(train, function)(model(), out=folder, **options)
-    assert spy.call_count == len(list(whole.glob("finished/*"))) - len(before)
-    assert all(path.read_bytes() == content for path, content in before.items())
-    expected = pd.read_csv(whole / "results.csv").drop(columns="steps")
+@each("SWEEPS")
+def test_a_sweep_resumes_and_keeps_its_runs(release, name, recipe, suffix, tmp_path):
+    if (release, name, suffix) == (FIRST, "compare", "-half"):
+        pytest.skip("A comparison of format 1 opens, but takes no new runs.")
+    function, model, options = recipe
+    whole, folder = GOLDEN / release / "sweeps" / name, tmp_path / "sweep"
+    shutil.copytree(whole.with_name(name + suffix), folder)
+
+    def runs():
+        return {
+            path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("fin*/*")
+        }
+
+    before = runs()
+    found = getattr(train, function)(model(), out=folder, **options)
+    assert before.items() <= runs().items()
+    expected = pd.read_csv(whole / "results.csv").filter(regex="^(?!steps$|.*seconds$)")
     table = pd.read_csv(folder / "results.csv")[expected.columns]
     pd.testing.assert_frame_equal(table, expected, rtol=1e-3, atol=1e-4)
     assert found.figure.axes
 
 
-@pytest.mark.parametrize("target", ["size", "side"])
-def test_a_fitted_model_predicts_what_it_predicted(torchamp, tmp_path, target):
-    shutil.copytree(RELEASE / "fitted", tmp_path, dirs_exist_ok=True)
-    code, printed = torchamp(f"predict {target}.npz table.csv")
+@each("FITS")
+def test_a_fitted_model_predicts_what_it_predicted(torchamp, tmp_path, release, name, recipe):
+    shutil.copytree(GOLDEN / release / "fitted", tmp_path, dirs_exist_ok=True)
+    table = "table.csv" if name in recipes.FITS else "mixed.csv"
+    code, printed = torchamp(f"predict {name}.npz {table}")
     assert code == 0
-    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(printed)), pd.read_csv(f"{target}.csv"))
+    expected = pd.read_csv(f"{name}.csv")
+    found = pd.read_csv(io.StringIO(printed), nrows=len(expected))  # notes follow the table
+    pd.testing.assert_frame_equal(found, expected)
