@@ -408,10 +408,11 @@ def frame():
     return pd.DataFrame(table()[0], columns=["a", "b", "c"])
 
 
-def mixtures():
+def mixtures(count=2, samples=200):
     rng = np.random.default_rng(0)
-    sources = rng.normal(size=(200, 2)) * (rng.random((200, 2)) < 0.2)
-    return sources @ [[1.0, 0.0], [0.6, 0.8]] + 0.01 * rng.normal(size=(200, 2))
+    sources = rng.normal(size=(samples, count)) * (rng.random((samples, count)) < 0.2)
+    mixing = [[1.0, 0.0], [0.6, 0.8], [-0.6, 0.8]][:count]
+    return sources @ mixing + 0.01 * rng.normal(size=(samples, 2))
 
 
 OF_A_FIT = ("coef_", "coef_std_", "intercept_", "inclusion_", "density_", "method_", "n_iter_")
@@ -504,6 +505,10 @@ FITTED = {
         partial(use_classifier, table()[0]),
     ),
     "dictionary": (lambda: AMPDictionaryLearning(random_state=0).fit(mixtures()), use_dictionary),
+    "dictionary, more sources": (
+        lambda: AMPDictionaryLearning(3, random_state=0).fit(mixtures(3, 600)),
+        use_dictionary,
+    ),
     "dictionary, not found": (failed_dictionary, use_dictionary),
     "BPCommunities": (
         lambda: BPCommunities().fit(network()),
