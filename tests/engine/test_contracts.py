@@ -37,13 +37,16 @@ from torchamp.checks._identities import is_on_a_lattice
     ids=repr,
 )
 def test_the_checks_that_users_run(part):
-    ta.checks.check_derivatives(part, tolerance=None if is_on_a_lattice(part) else 1e-6)
+    assert ta.checks.check_derivatives(part, tolerance=None if is_on_a_lattice(part) else 1e-6)
     check = ta.checks.check_prior if isinstance(part, ta.priors.Prior) else ta.checks.check_channel
-    skip = ["derivatives"]
+    skip, expected = ["derivatives"], ["sampler", "shapes and dtypes", "extremes", "device"]
     if isinstance(part, ta.channels.Custom) and part.k > 1:  # each sample is a double integral
-        ta.checks.check_nishimori(part, samples=2000)
-        skip.append("sampler")
-    assert {"sampler", "extremes", "device"} <= {*check(part, skip=skip), *skip}
+        assert ta.checks.check_nishimori(part, samples=2000)
+        skip.append(expected.pop(0))
+    # A noise of 0 is at the end of its range, and cannot be learned from there.
+    if any(torch.as_tensor(getattr(part, name)).any() for name in part.parameter_ranges):
+        expected.append("parameters")
+    assert check(part, skip=skip) == expected
 
 
 @each_prior
@@ -112,7 +115,8 @@ def test_batch_members_match_single_runs(model):
 @each_model
 def test_forward_is_pure_and_resumes(model):
     stricter_here = ["state", "batches", "gradients", "device", "dtypes"]
-    ta.checks.check_layer(ta.GAMP(model), model.sample(10, 2.0, 0)[1], skip=stricter_here)
+    ran = ta.checks.check_layer(ta.GAMP(model), model.sample(10, 2.0, 0)[1], skip=stricter_here)
+    assert ran == ["purity", "resuming"]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import torch
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_wine
 from sklearn.metrics import adjusted_rand_score
+from sklearn.preprocessing import scale
 from torch.testing import assert_close
 
 import theory
@@ -158,12 +159,15 @@ def test_em_takes_gaps_and_a_graph_with_no_noise_given():
     assert learned == pytest.approx(0.03, rel=4 / N**0.5)
 
 
-def test_em_clusters_a_real_table_in_its_own_units():
+def test_em_clusters_a_real_table_but_less_well_than_k_means_on_standardised_columns():
+    """The wines' features are correlated within a kind, which the model forbids, and EM says so."""
     X, kinds = load_wine(return_X_y=True)
     model = ta.MixtureClustering(3, len(X) / X.shape[1])
-    found = model.split(quietly(em(model), X).mean)[0].argmax(-1)
-    k_means = KMeans(3, n_init=5, random_state=0).fit_predict(X)
-    assert adjusted_rand_score(kinds, found) > 1.5 * adjusted_rand_score(kinds, k_means)
+    with pytest.warns(ta.ConvergenceWarning, match="UNRELIABLE.*not white noise"):
+        result = ta.solve(em(model), ta.SpikedData(X), tol=1e-3)
+    ours = adjusted_rand_score(kinds, model.split(result.mean)[0].argmax(-1))
+    k_means = adjusted_rand_score(kinds, KMeans(3, n_init=10, random_state=0).fit_predict(scale(X)))
+    assert 0.8 * k_means < ours < k_means  # as the manual says
 
 
 @pytest.mark.slow
