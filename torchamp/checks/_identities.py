@@ -33,9 +33,21 @@ def check_derivatives(
 ) -> dict[str, float]:
     """Compare `denoise` or `score` with finite differences, of itself and of `log_partition`.
 
-    Discrepancies are relative, and by default may reach 1e-5; or 1e-2 for a channel that
-    integrates numerically over several units. Identities that need `log_partition` are skipped if
-    there is none.
+    For a prior's mean a and variance v, and for a channel's g and dg::
+
+        a = d ln Z / dB         v = d a / dB          v + a^2 = -2 d ln Z / dA
+        g = d ln Z / d omega   dg = d g / d omega    dg + g^2 =  2 d ln Z / dV
+
+    Z must also be normalised. Without a `log_partition`, the identities that need it are left out.
+
+    Args:
+        part: the prior or channel.
+        tolerance: the largest relative error. It is 1e-5 by default, or 1e-2 for a channel that
+            integrates numerically over several units.
+        seed: of the points at which the two sides are compared.
+
+    Returns:
+        For each identity, by name, the largest relative error.
     """
     if tolerance is None:
         tolerance = 1e-2 if is_on_a_lattice(part) else 1e-5
@@ -59,8 +71,19 @@ def check_nishimori(
 ) -> dict[str, float]:
     """Check that `sample` draws from the law that `denoise` or `score` assumes.
 
-    If it does, the teacher is distributed like a sample from the posterior, which makes several
-    averages vanish. Discrepancies are in standard errors, and 5 or more fail.
+    If it does, the teacher is distributed like a sample from the posterior, which gives
+    Nishimori's identities::
+
+        E a = E x    E a x = E a^2     E v = E (x - a)^2                for a prior
+        E g = 0      E g^2 = -E dg     E g (z - omega) = V E g^2        for a channel
+
+    Args:
+        part: the prior or channel.
+        samples: the draws that each average takes, at least 1000.
+        seed: of those draws.
+
+    Returns:
+        For each identity, by name, the largest gap in standard errors. A gap of 5 or more fails.
     """
     source, samples = generator(seed, Stream.PROBE), as_count("samples", samples, 1000)
     found: dict[str, float] = {}

@@ -24,11 +24,15 @@ def check_layer(
 ) -> list[str]:
     """Check that a layer is pure, keeps its dtype and device, batches, resumes and has gradients.
 
-    Returns the names of the checks that ran. `skip` takes some of those names.
-
     Args:
+        layer: it is copied, and left as it is.
         data: one small instance, with no batch: a dataclass or NamedTuple of tensors.
         tolerance: how far, in float64, a member of a batch may end from its own run.
+        skip: names of checks to leave out.
+
+    Returns:
+        The names of the checks that ran. "batches" runs only for data that hold `F` and `y`, or
+        `Y`, or a graph.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
@@ -122,7 +126,7 @@ def _converted(data: Any, target: Any) -> Any:
 
 
 def _batches_of(data: Any) -> list[tuple[list[Any], Any]]:
-    """Pairs of instances, each with the batch that they make. The second is the first, reversed."""
+    """Pairs of instances, each with the batch that they make. One is `data`, one its reverse."""
     if getattr(data, "batch_shape", ()):
         raise ValueError("pass one instance, from which the check makes its own batches")
     if hasattr(data, "F"):  # whose batches may share their matrix

@@ -20,8 +20,16 @@ _ROUNDINGS = 1000  # that a product may be off by, relative to its size
 def check_operator(F: Any, *, skip: Collection[str] = ()) -> list[str]:
     """Check the products of anything that `GLMData` takes as F, such as an `operators.Custom`.
 
-    They must be linear, repeatable, adjoint, and alike for one vector and for many. The matrix is
-    never formed. Returns the names of the checks that ran; `skip` takes some of those names.
+    They must be linear, repeatable, alike for one vector and for many, and adjoint::
+
+        <y, F x> = <F^H y, x>
+
+    Args:
+        F: the matrix or operator. It is tried on a few random vectors, and never formed.
+        skip: names of checks to leave out.
+
+    Returns:
+        The names of the checks that ran. "device" does not run for `Custom` and `Sparse`.
 
     >>> import torchamp as ta
     >>> check_operator(ta.operators.Cosine(torch.arange(8) < 5))

@@ -28,7 +28,13 @@ _FLOAT32_ERROR = 1e-3
 def check_prior(prior: Prior, *, skip: Collection[str] = ()) -> list[str]:
     """Check a prior's formulas, and that it broadcasts, keeps its dtype and device, and can learn.
 
-    Returns the names of the checks that ran. `skip` takes some of those names.
+    Args:
+        prior: the prior to check.
+        skip: names of checks to leave out.
+
+    Returns:
+        The names of the checks that ran. "derivatives" is `check_derivatives` and "sampler" is
+        `check_nishimori`; both need `sample`. "parameters" needs one that can be learned.
     """
     if not isinstance(prior, Prior):
         raise TypeError(f"Expected a prior, got {prior!r}.")
@@ -42,7 +48,15 @@ def check_prior(prior: Prior, *, skip: Collection[str] = ()) -> list[str]:
 
 
 def check_channel(channel: Channel, *, skip: Collection[str] = ()) -> list[str]:
-    """The same as `check_prior`, for a channel."""
+    """Check a channel's formulas, and that it broadcasts, keeps dtype and device, and can learn.
+
+    Args:
+        channel: the channel to check.
+        skip: names of checks to leave out.
+
+    Returns:
+        The names of the checks that ran, as in `check_prior`.
+    """
     if not isinstance(channel, Channel):
         raise TypeError(f"Expected a channel, got {channel!r}.")
 
@@ -121,7 +135,7 @@ def _check_parameters(part: Any, method: str, arguments: tuple[Tensor, ...]) -> 
     movable = {name: entry for name, entry in entries.items() if entry.is_movable(part)}
     if not movable:
         raise NotApplicable
-    # With a gradient here too, since a part may then take another method.
+    # A part may use other formulas when a gradient is asked for, so the reference asks for one too.
     first, field, *rest = arguments
     expected = getattr(part, method)(first, field.clone().requires_grad_(), *rest)[0].real.detach()
     weights = torch.randn(
