@@ -125,8 +125,8 @@ def test_a_seed_draws_the_instance_that_it_drew():
 @pytest.mark.parametrize("suffix", ["", "-half"], ids=["finished", "half-finished"])
 @each("SWEEPS")
 def test_a_sweep_resumes_and_keeps_its_runs(release, name, recipe, suffix, tmp_path):
-    if (release, name, suffix) == (FIRST, "compare", "-half"):
-        pytest.skip("A comparison of format 1 opens, but takes no new runs.")
+    if release == FIRST and name in ("compare", "spiked-curve") and suffix:
+        pytest.skip("Its recipe is gone: tests/train checks that it takes no new runs.")
     function, model, options = recipe
     whole, folder = GOLDEN / release / "sweeps" / name, tmp_path / "sweep"
     shutil.copytree(whole.with_name(name + suffix), folder)
