@@ -16,6 +16,7 @@ class DictionaryData:
     """Y, of shape (*batch, M, P): a row for each sensor, and a column for each sample.
 
     Args:
+        Y: a tensor, an array or nested lists.
         atoms: N, the number of atoms to find. For matrix completion, that is the rank.
         observed: a boolean mask of the entries that are known, shaped like Y or (M, P). The others
             may hold anything, and are stored as 0.
@@ -54,6 +55,7 @@ class DictionaryData:
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The axes of Y before its last two."""
         return self.Y.shape[:-2]
 
     @functools.cached_property
@@ -61,5 +63,9 @@ class DictionaryData:
         return sketch(self.Y)
 
     def to(self, *args: Any, **kwargs: Any) -> "DictionaryData":
-        """The same data on another device or in another precision, as by `Tensor.to`."""
+        """Move the data to another device or precision. The arguments are those of `Tensor.to`.
+
+        Returns:
+            New data, with the same mask.
+        """
         return dataclasses.replace(self, Y=self.Y.to(*args, **kwargs))

@@ -32,9 +32,14 @@ class Dictionary(Model):
 
     Args:
         prior: of a code. With a Gaussian one, only the product D X can be found.
+        channel: of an entry of Y.
         aspect: sensors for each atom. Below 1, there are more sources than sensors.
         observed: the chance that an entry of Y is seen. Below 1, this is matrix completion.
         atom_prior: of an entry of D; by default the standard normal.
+
+    References:
+        Krzakala, Mézard and Zdeborová, Phase diagram and approximate message passing for blind
+        calibration and dictionary learning, arXiv:1301.5898.
 
     >>> import torchamp as ta
     >>> model = Dictionary(ta.priors.GaussBernoulli(0.25), ta.channels.Linear(1e-4), aspect=0.5)
@@ -88,7 +93,11 @@ class Dictionary(Model):
         return bound if math.isinf(bound) else atoms * bound
 
     def data_shape(self, n: int, alpha: float) -> tuple[int, int]:
-        """M and P."""
+        """Find the shape of Y, for n atoms and `alpha` samples for each.
+
+        Returns:
+            M = aspect n and P = alpha n, rounded.
+        """
         n, alpha = as_count("n", n), as_number("alpha", alpha, "(0, inf)")
         sensors, samples = round(self.aspect * n), round(alpha * n)
         if min(sensors, samples) < 1:
@@ -105,7 +114,18 @@ class Dictionary(Model):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, DictionaryData]:
-        """Draw a teacher with n atoms, and its data. One seed gives the same D at every alpha."""
+        """Draw a dictionary, its codes and their data.
+
+        Args:
+            n: the number of atoms.
+            alpha: samples for each atom.
+            seed: it gives the same D at every alpha.
+            batch: the shape of a batch of independent instances.
+            device, dtype: of the tensors.
+
+        Returns:
+            The teacher, (*batch, M + P, N), and the data.
+        """
         (sensors, samples), seed = self.data_shape(n, alpha), as_seed(seed)
         shape, device = as_shape("batch", batch), as_device(device)
         dtype = as_precision(dtype or torch.get_default_dtype())
@@ -128,7 +148,15 @@ class Dictionary(Model):
         return torch.cat([D, codes]), Y, uniform_like(Y, source) < self.observed
 
     def split(self, stacked: Any, data: DictionaryData | None = None) -> tuple[Tensor, Tensor]:
-        """D, (*batch, M, N), and X, (*batch, N, P). Without `data`, M is aspect N."""
+        """Part a teacher or an estimate into its two factors.
+
+        Args:
+            stacked: D stacked on X^T, or a `Result` that holds it.
+            data: they tell M. Without them, M is aspect N.
+
+        Returns:
+            D, (*batch, M, N), and X, (*batch, N, P).
+        """
         stacked = estimate_of(stacked)
         if stacked.dim() < 2:
             raise ValueError(f"Expected D stacked on X^T, got shape {tuple(stacked.shape)}.")
@@ -141,7 +169,14 @@ class Dictionary(Model):
         return stacked[..., :sensors, :], stacked[..., sensors:, :].mT
 
     def product(self, stacked: Any, data: DictionaryData | None = None) -> Tensor:
-        """D X / sqrt(N), which is Y before the channel, with its missing entries filled in."""
+        """Compute D X / sqrt(N), which is Y before the channel, with missing entries filled in.
+
+        Args:
+            stacked, data: as in `split`.
+
+        Returns:
+            The product, (*batch, M, P).
+        """
         D, X = self.split(stacked, data)
         with full_precision(D):
             return D @ X / math.sqrt(D.shape[-1])
@@ -149,9 +184,13 @@ class Dictionary(Model):
     @staticmethod
     @torch.no_grad()
     def atom_errors(estimate: Any, atoms: Any) -> Tensor:
-        """For each of the true `atoms`, the squared sine of its angle to the one that matches it.
+        """Compare two dictionaries, under the matching of their atoms with the least total error.
 
-        Both are D alone, of shape (*batch, M, N).
+        Args:
+            estimate, atoms: the estimated D and the true one, each (*batch, M, N).
+
+        Returns:
+            For each true atom, the squared sine of its angle to its match, (*batch, N).
         """
         estimate, atoms = as_inputs("estimate", estimate), as_inputs("atoms", atoms)
         if estimate.dim() < 2 or estimate.shape[-2:] != atoms.shape[-2:]:
@@ -166,7 +205,14 @@ class Dictionary(Model):
         return across.square().sum(-2).to(estimate)
 
     def align(self, estimate: Tensor, teacher: Tensor) -> Tensor:
-        """Each atom takes the place, sign and length of its match, and its codes make up for it."""
+        """Give each atom the place, sign and length of its match. Its codes make up for that.
+
+        Args:
+            estimate, teacher: each is D stacked on X^T.
+
+        Returns:
+            An estimate with the same product.
+        """
         estimate, teacher = torch.broadcast_tensors(estimate, teacher.to(estimate))
         truth = self.split(teacher)[0]
         order = _best_order(_unit(self.split(estimate)[0]), _unit(truth))
@@ -187,7 +233,12 @@ class Dictionary(Model):
     def errors(
         self, learner: Any, teacher: Tensor, test_samples: int, seed: int
     ) -> dict[str, Tensor | None]:
-        """`label_mse` is that of an entry of `product`, seen or not. It needs no test samples."""
+        """Score a learner for `metrics.evaluate`. It needs no `test_samples`, and no `seed`.
+
+        Returns:
+            `mse` and `overlap` after `align`; `label_mse` of an entry of `product`, seen or not;
+            and as `misclassification` the share of the atoms that are over 5.7 degrees off.
+        """
         estimate = estimate_of(learner)
         teacher = teacher.to(estimate)
         found = self._weight_errors(estimate, teacher)
@@ -201,7 +252,11 @@ class Dictionary(Model):
 
     @torch.no_grad()
     def fingerprint(self) -> list[float]:
-        """Sweep folders store these, so they must stay as they are."""
+        """Tell apart models that print alike.
+
+        Returns:
+            The priors' and the channel's values at fixed points. Folders of runs store them.
+        """
         x, channel = torch.tensor(PROBES, dtype=torch.float64, device="cpu")[:, None], self.channel
         parts = (
             *self.prior.denoise(x, x.flip(0)),
@@ -229,7 +284,7 @@ def is_normal(prior: Prior) -> bool:
 
 
 def _continuous_share(prior: Prior) -> float:
-    """One less the mass of its atoms."""
+    """The chance that a draw comes from the prior's density, and not from a point mass."""
     try:
         probs, _, variances = prior.gaussian_components()
     except NotImplementedError:
