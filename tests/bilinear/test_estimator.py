@@ -15,6 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import torchamp as ta
 from tests.support.parts import f64
 from torchamp._bilinear import annealed_em, coders, tails
+from torchamp._bilinear.array_layer import Samples
 from torchamp.estimators import AMPDictionaryLearning
 
 
@@ -66,7 +67,7 @@ def test_the_sum_over_supports_is_the_posterior():
         x, S, second, residual = (np.average(part, 0, weights) for part in moments)
         codes, activity = [*codes, x], [*activity, S]
         gram, misfit, total = gram + second, misfit + residual, total + np.log(sum(weights))
-    found = coders.Enumeration(Y.T, 4)(coders.Parameters(D, 0.3, noise))
+    found = coders.sum_over_supports(Samples(Y.T), coders.Parameters(D, 0.3, noise))
     expected = np.transpose(codes), np.transpose(activity), gram, misfit / Y.size, total
     for ours, theirs in zip(found, expected, strict=True):
         assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12)
@@ -76,10 +77,10 @@ def test_vamp_codes_a_typical_sample_as_the_exact_sum_does(monkeypatch):
     """At this size it fails on a few samples, which double its mean error."""
     atoms, codes, Y, noise = problem(9, 10, 0.15, snr=100)
     parameters = coders.Parameters(atoms.T, 0.15, noise)
-    exact = annealed_em.encode(Y.T, parameters)
-    assert_allclose(exact, coders.Enumeration(Y.T, 10)(parameters).codes)
-    monkeypatch.setattr(annealed_em, "MOST_SUPPORTS", 0)
-    swept = annealed_em.encode(Y.T, parameters)
+    exact = coders.encode(Y.T, parameters)
+    assert_allclose(exact, coders.sum_over_supports(Samples(Y.T), parameters).codes)
+    monkeypatch.setattr(coders, "MOST_SUPPORTS", 0)
+    swept = coders.encode(Y.T, parameters)
     gap, error = (np.median(np.square(x - exact).sum(0)) for x in (swept, codes.T))
     assert 0 < gap < 0.1 * error
 
@@ -101,7 +102,7 @@ def test_vamp_codes_a_typical_sample_as_the_exact_sum_does(monkeypatch):
 def test_it_learns_the_atoms_the_density_and_the_noise(shape):
     atoms, codes, X, noise = problem(*shape)
     found = AMPDictionaryLearning(len(atoms), random_state=0).fit(X)
-    assert found.converged_
+    assert (found.status_, found.doubts_, found.converged_) == (ta.Status.CONVERGED, (), True)
     assert found.confirmed_.all()
     assert errors(found.components_, atoms).max() < 1e-3
     assert_allclose(np.linalg.norm(found.components_, axis=1), 1)
@@ -132,8 +133,8 @@ def test_it_separates_new_samples_better_than_any_linear_map(fitted):
 def test_learning_the_tails_costs_normal_codes_nothing(fitted):
     _, atoms, codes, X, noise = fitted
     truth = coders.Parameters(atoms.T, 0.2, noise)
-    exact = coders.Enumeration(X.T, 3)(truth).codes
-    learned = tails.learn_tails(X.T, truth).codes(X.T, truth)
+    exact = coders.sum_over_supports(Samples(X.T), truth).codes
+    learned = coders.sum_over_states(Samples(X.T), truth, *tails.learn_tails(X.T, truth)).codes
     assert np.square(learned - exact).mean() < 0.02 * np.square(exact - codes.T).mean()
 
 
@@ -174,10 +175,28 @@ def test_without_noise_the_atoms_are_exact():
     ],
 )
 def test_a_fit_that_found_no_dictionary_says_so(X, count):
-    with pytest.warns(ConvergenceWarning, match="No dictionary was found"):
+    with pytest.warns(ConvergenceWarning, match="No dictionary was found") as caught:
         found = AMPDictionaryLearning(count, max_starts=3, random_state=0).fit(X)
     assert not found.converged_
+    ran_out = found.n_starts_ == 3 and not found.confirmed_.all()
+    assert found.status_ is (ta.Status.MAX_STEPS if ran_out else ta.Status.UNRELIABLE)
+    assert found.doubts_
+    (warning,) = caught
+    assert all(doubt in str(warning.message) for doubt in found.doubts_)
     assert np.isfinite(found.transform(X)).all()
+
+
+def test_a_shortage_of_memory_is_raised(fitted, monkeypatch):
+    monkeypatch.setattr(annealed_em, "sum_over_supports", lambda *_: np.empty(2**58))
+    with pytest.raises(MemoryError, match="allocate"):
+        AMPDictionaryLearning(3).fit(fitted[3])
+
+
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
+def test_codes_that_overflow_are_refused():
+    atoms, _, X, noise = problem(12, 16, 0.15, 5)
+    with pytest.raises(FloatingPointError, match="extreme size"):
+        coders.encode(1e300 * X.T, coders.Parameters(atoms.T, 0.15, noise))
 
 
 def test_bad_input_is_refused(fitted):

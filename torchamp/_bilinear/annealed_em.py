@@ -3,35 +3,129 @@
 The samples are columns, scaled so that their entries have a mean square of 1.
 """
 
-from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from torchamp._bilinear.angles import squared_sines, twin_limit, unit
+from torchamp._bilinear.array_layer import ArrayLayer, Samples
 from torchamp._bilinear.coders import (
-    MOST_SUPPORTS,
-    Coder,
-    Enumeration,
+    Message,
     Parameters,
     Posterior,
-    coder_for,
+    first_message,
+    sum_over_supports,
+    vamp_step,
 )
 
 _SEARCH_NOISES = (0.25, 0.01)  # at its first step and its last
-_STEPS_BETWEEN_SEEDINGS, _STEPS_AFTER_SEEDING = 10, 20
+_ROUND, _STEPS_AFTER_SEEDING = 10, 20  # steps of EM between seedings, and after the last
 _WHITENING_RIDGE = 0.02  # so that a direction that holds only noise is not blown up
 _WEAK = 0.2  # of the median energy, below which an atom is seeded anew
+_SURELY_ACTIVE = 0.95  # only codes this likely to be nonzero count as explaining a sample
 _HARDEST_SHARE = 0.05  # of the samples, whose residuals seed new atoms
 # EM's steps are short, and may be stretched by any factor below 2.
 _SEARCH_STRETCH, _REFINING_STRETCH = 1.8, 1.5
-# The least noise of each step, while candidates compete and after the best are chosen.
-COMPETING_NOISES = np.geomspace(0.03, 0.003, 30).tolist()
-FINAL_NOISES = [*np.geomspace(0.03, 1e-4, 25).tolist(), *np.geomspace(1e-4, 1e-9, 20).tolist()]
 _WARMING_STEPS = 4  # in which the codes catch up with atoms that stand still
 _DAMPING = 0.2
-_CODING_STEPS, _CODING_DAMPING = 40, 0.4  # to settle, and as many again to average
 _DENSITIES = (1e-4, 0.99)
-_RESCALINGS = (0.8, 1.25)  # of an atom, in one step
+_RESCALINGS = np.square([0.8, 1.25])  # one step rescales the squared length of an atom within these
+
+
+class EMState(NamedTuple):
+    atoms: np.ndarray
+    density: float
+    message: Message | None
+    noise: float = 0.0
+    posterior: Any = None  # from the last step
+    clock: int = 0
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.from_numpy(self.atoms)
+
+    @property
+    def parameters(self) -> Parameters:
+        return Parameters(self.atoms, self.density, self.noise)
+
+    def expected(self, data: Samples, noise: float, damping: float) -> "EMState":
+        """The E step at this noise: the exact posterior, or one more step of VAMP."""
+        parameters = Parameters(self.atoms, self.density, noise)
+        if self.message is None:
+            posterior, message = sum_over_supports(data, parameters), None
+        else:
+            posterior, message = vamp_step(data.Y, parameters, self.message, damping)
+        return self._replace(posterior=posterior, message=message, clock=self.clock + 1)
+
+    def maximised(self, data: Samples, stretch: float, together: bool) -> "EMState":
+        """The M step. It also moves the codes' scale into the atoms: `together`, or one by one.
+
+        At a low noise the codes follow the atoms' lengths, so plain EM would hardly change those.
+        """
+        atoms, posterior = self.atoms, self.posterior
+        slab_variances = posterior.gram.diagonal() / (posterior.activity.sum(1) + 1e-3)
+        scales = np.sqrt(slab_variances.clip(*_RESCALINGS)).astype(atoms.dtype)
+        if together:
+            scales[:] = np.exp(np.log(scales).mean())
+        atoms = scales * (atoms + stretch * (regressed(data.Y, posterior) - atoms))
+        return self.with_atoms(atoms, 1 / scales)
+
+    def with_atoms(self, atoms: np.ndarray, factors: np.ndarray) -> "EMState":
+        """What the message holds of each atom's codes is multiplied by `factors`."""
+        old = self.message
+        message = old and Message(old.centre * factors[:, None], old.spread)
+        return self._replace(atoms=atoms, message=message)
+
+
+class Search(ArrayLayer[EMState]):
+    """EM from `count` random atoms, at a fixed density and a noise that falls over `steps` of EM.
+
+    One step of this layer is a round of them, after which idle atoms are seeded anew. The start and
+    the seeds are drawn from `rng`, so each search differs from the last.
+    """
+
+    def __init__(self, count: int, density: float, steps: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        self.count, self.density, self.rng = count, density, rng
+        self.noises = np.geomspace(*_SEARCH_NOISES, steps).tolist()
+
+    def init(self, data: Samples) -> EMState:
+        count, density = self.count, self.density
+        atoms = (
+            self.rng.standard_normal((len(data.Y), count), np.float32) / (count * density) ** 0.5
+        )
+        return EMState(atoms, density, first_message(data.Y, count, density))
+
+    def forward(self, state: EMState, data: Samples) -> EMState:
+        for noise in self.noises[state.clock : state.clock + _ROUND]:
+            state = state.expected(data, noise, damping=0.0)
+            state = state.maximised(data, _SEARCH_STRETCH, together=True)
+        has_time = state.clock <= len(self.noises) - _STEPS_AFTER_SEEDING
+        return _reseeded(state, data.Y, self.rng) if has_time else state
+
+
+class Refinement(ArrayLayer[EMState]):
+    """EM on the atoms, the density and the noise, which at each step is at least `noises`."""
+
+    def __init__(self, atoms: np.ndarray, density: float, noises: list[float]) -> None:
+        super().__init__()
+        self.atoms, self.density, self.noises = atoms, density, noises
+
+    def init(self, data: Samples) -> EMState:
+        message = first_message(data.Y, self.atoms.shape[1], self.density)
+        return EMState(self.atoms.astype(data.Y.dtype), self.density, message)
+
+    def forward(self, state: EMState, data: Samples) -> EMState:
+        least = self.noises[state.clock]
+        state = state.expected(data, max(state.noise, least), _DAMPING)
+        if state.clock <= _WARMING_STEPS:
+            return state
+        return state.maximised(data, _REFINING_STRETCH, together=False)._replace(
+            density=float(np.clip(state.posterior.activity.mean(), *_DENSITIES)),
+            noise=max(state.posterior.misfit, self.noises[-1]),
+        )
 
 
 def search(
@@ -41,44 +135,17 @@ def search(
     powers, axes = np.linalg.eigh(Y @ Y.T / Y.shape[1])
     deviations = np.sqrt(powers + _WHITENING_RIDGE)
     deviations *= np.sqrt(np.mean(powers / deviations**2))
-    white = ((axes / deviations).T @ Y).astype(np.float32)
-    atoms = rng.standard_normal((len(Y), count), np.float32) / (count * density) ** 0.5
-    coder = coder_for(white, count, density, damping=0.0)
-    for step, noise in enumerate(np.geomspace(*_SEARCH_NOISES, steps).tolist(), 1):
-        posterior = coder(Parameters(atoms, density, noise))
-        atoms = _improved(atoms, white, posterior, coder, _SEARCH_STRETCH, together=True)
-        if step % _STEPS_BETWEEN_SEEDINGS == 0 and step <= steps - _STEPS_AFTER_SEEDING:
-            coder.rescale(~_reseed(atoms, white, posterior, rng))
-    return (axes * deviations) @ atoms[:, np.argsort(-energies(atoms, posterior))]
+    white = Samples(((axes / deviations).T @ Y).astype(np.float32))
+    state = Search(count, density, steps, rng).run(white, steps // _ROUND).state
+    return (axes * deviations) @ strongest_first(state)
 
 
-def refine(
-    Y: np.ndarray, atoms: np.ndarray, density: float, noises: list[float]
-) -> tuple[Parameters, Posterior]:
-    """Learn the atoms, the density and the noise, which at each step is at least `noises`."""
-    atoms, noise = atoms.astype(Y.dtype), 0.0
-    coder = coder_for(Y, atoms.shape[1], density, _DAMPING)
-    for step, least in enumerate(noises):
-        posterior = coder(Parameters(atoms, density, max(noise, least)))
-        if step >= _WARMING_STEPS:
-            atoms = _improved(atoms, Y, posterior, coder, _REFINING_STRETCH, together=False)
-            density = float(np.clip(posterior.activity.mean(), *_DENSITIES))
-            noise = posterior.misfit
-    return Parameters(atoms, density, max(noise, noises[-1])), posterior
+def refine(Y: np.ndarray, atoms: np.ndarray, density: float, noises: list[float]) -> EMState:
+    return Refinement(atoms, density, noises).run(Samples(Y), len(noises)).state
 
 
-def encode(Y: np.ndarray, parameters: Parameters) -> np.ndarray:
-    """The posterior mean of the codes. No sample's depends on another."""
-    count = parameters.atoms.shape[1]
-    if 2**count <= MOST_SUPPORTS:  # too slow for each step of a search, but not for one pass
-        return Enumeration(Y, count)(parameters).codes
-    coder = coder_for(Y, count, parameters.density, _CODING_DAMPING)
-    if coder.is_exact:
-        return coder(parameters).codes
-    for _ in range(_CODING_STEPS):
-        coder(parameters)
-    # A few samples never settle, but circle between their likely supports.
-    return reduce(np.add, (coder(parameters).codes for _ in range(_CODING_STEPS))) / _CODING_STEPS
+def strongest_first(state: EMState) -> np.ndarray:
+    return state.atoms[:, np.argsort(-energies(state.atoms, state.posterior))]
 
 
 def energies(atoms: np.ndarray, posterior: Posterior) -> np.ndarray:
@@ -99,34 +166,13 @@ def regressed(Y: np.ndarray, posterior: Posterior) -> np.ndarray:
     ).T
 
 
-def _improved(
-    atoms: np.ndarray,
-    Y: np.ndarray,
-    posterior: Posterior,
-    coder: Coder,
-    stretch: float,
-    together: bool,
-) -> np.ndarray:
-    """One step of EM, which also moves the codes' scale into the atoms: `together`, or one by one.
-
-    At a low noise the codes follow the atoms' lengths, so plain EM would hardly change those.
-    """
-    slab_variances = posterior.gram.diagonal() / (posterior.activity.sum(1) + 1e-3)
-    scales = np.sqrt(slab_variances.clip(*np.square(_RESCALINGS))).astype(atoms.dtype)
-    if together:
-        scales[:] = np.exp(np.log(scales).mean())
-    coder.rescale(1 / scales)
-    return scales * (atoms + stretch * (regressed(Y, posterior) - atoms))
-
-
-def _reseed(
-    atoms: np.ndarray, Y: np.ndarray, posterior: Posterior, rng: np.random.Generator
-) -> np.ndarray:
-    """Point weak atoms and twins, in place, at what is left unexplained. Returns their mask."""
+def _reseeded(state: EMState, Y: np.ndarray, rng: np.random.Generator) -> EMState:
+    """Weak atoms and twins are pointed at what is left unexplained, and forget their codes."""
+    atoms, posterior = np.copy(state.atoms), state.posterior
     energy = energies(atoms, posterior)
     is_idle = energy <= _WEAK * np.median(energy)
-    residuals = Y - atoms @ (posterior.codes * (posterior.activity > 0.95))
+    residuals = Y - atoms @ (posterior.codes * (posterior.activity > _SURELY_ACTIVE))
     hardest = np.argsort(-np.square(residuals).sum(0))[: 1 + int(_HARDEST_SHARE * Y.shape[1])]
     seeds = unit(residuals[:, rng.choice(hardest, is_idle.sum())])
     atoms[:, is_idle] = seeds * np.median(np.linalg.norm(atoms, axis=0))
-    return is_idle
+    return state.with_atoms(atoms, ~is_idle)

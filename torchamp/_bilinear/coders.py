@@ -1,25 +1,29 @@
 """The posterior of sparse codes, given the atoms: y = atoms x + sqrt(noise) w.
 
-Each x_i is N(0, 1) with probability `density`, and otherwise 0. Samples are columns. The arrays are
-small and the steps many, so this is NumPy.
+Each x_i is N(0, 1) with probability `density`, and otherwise 0. Samples are columns.
 """
 
 import functools
 import itertools
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from torchamp._bilinear.array_layer import ArrayLayer, Samples
 
 # With up to 8 sensors a sample has too few entries for AMP's central limit, and with up to 6 even
 # a sum that leaves out the larger supports does better.
 _FEW_SENSORS, _FEWEST_SENSORS = 8, 6
 _FEW_ATOMS = 12
 MOST_SUPPORTS = 1024
-SAMPLES_AT_ONCE = 1024
+_SAMPLES_AT_ONCE = 1024
 LEAST_EXPONENT = -40.0  # below which exp would give subnormal products, which are slow
 # The slope of a denoiser must stay inside (0, 1), or its message has no variance.
 _SLOPES = (1e-7, 0.95)
+_CODING_STEPS, _CODING_DAMPING = 40, 0.4  # to settle, and as many again to average
 
 
 class Parameters(NamedTuple):
@@ -36,19 +40,55 @@ class Posterior(NamedTuple):
     log_likelihood: float | None = None  # of all the samples, where it is known
 
 
-class Coder(Protocol):
-    is_exact: bool  # or else it needs many calls
+class Message(NamedTuple):
+    """What VAMP's prior tells its linear side of each sample's codes: N(centre, spread)."""
 
-    def __call__(self, parameters: Parameters) -> Posterior: ...
-
-    def rescale(self, factors: np.ndarray) -> None:
-        """Multiply what it remembers of each atom's codes. A factor of 0 forgets them."""
+    centre: np.ndarray  # (atoms, samples)
+    spread: np.ndarray  # (samples,)
 
 
-def coder_for(Y: np.ndarray, count: int, density: float, damping: float) -> Coder:
+def first_message(Y: np.ndarray, count: int, density: float) -> Message | None:
+    """None where the sum over supports serves better than VAMP."""
     if len(Y) <= (_FEW_SENSORS if count <= _FEW_ATOMS else _FEWEST_SENSORS):
-        return Enumeration(Y, count)
-    return Sweeps(Y, count, density, damping)
+        return None
+    return Message(np.zeros((count, Y.shape[1]), Y.dtype), np.full(Y.shape[1], density, Y.dtype))
+
+
+def encode(Y: np.ndarray, parameters: Parameters) -> np.ndarray:
+    """The posterior mean of the codes. No sample's depends on another."""
+    count = parameters.atoms.shape[1]
+    message = first_message(Y, count, parameters.density)
+    # A sum over all the supports may be too slow for each step of a search, but not for one pass.
+    if message is None or 2**count <= MOST_SUPPORTS:
+        return sum_over_supports(Samples(Y), parameters).codes
+    return Coding(parameters, message).run(Samples(Y), 2 * _CODING_STEPS).mean.numpy()
+
+
+class CodingState(NamedTuple):
+    mean: Tensor
+    message: Message
+    clock: int
+
+
+class Coding(ArrayLayer[CodingState]):
+    """VAMP with known atoms. Its estimate is the average of the codes once they have settled.
+
+    A few samples never settle, but circle between their likely supports.
+    """
+
+    def __init__(self, parameters: Parameters, start: Message) -> None:
+        super().__init__()
+        self.known, self.start = parameters, start
+
+    def init(self, data: Samples) -> CodingState:
+        return CodingState(torch.from_numpy(self.start.centre), self.start, 0)
+
+    def forward(self, state: CodingState, data: Samples) -> CodingState:
+        posterior, message = vamp_step(data.Y, self.known, state.message, _CODING_DAMPING)
+        codes, earlier = posterior.codes, state.clock - _CODING_STEPS  # in the average so far
+        if earlier > 0:
+            codes = _damped(codes, state.mean.numpy(), earlier / (earlier + 1))
+        return CodingState(torch.from_numpy(codes), message, state.clock + 1)
 
 
 def gauss_bernoulli(A: np.ndarray, B: np.ndarray, density: float) -> tuple[np.ndarray, ...]:
@@ -62,98 +102,108 @@ def gauss_bernoulli(A: np.ndarray, B: np.ndarray, density: float) -> tuple[np.nd
     return mean, activity * variance + mean * (slab - mean), activity
 
 
-class Sweeps:
-    """Each call is one more step of VAMP, with a precision for each sample.
+def vamp_step(
+    Y: np.ndarray, parameters: Parameters, message: Message, damping: float
+) -> tuple[Posterior, Message]:
+    """One step of VAMP, with a precision for each sample. `damping` is the old message's weight."""
+    (atoms, density, noise), (centre, spread) = parameters, message
+    powers, axes = np.linalg.eigh(atoms @ atoms.T)
+    powers, atoms, Y, count = powers.clip(min=0), axes.T @ atoms, axes.T @ Y, len(centre)
 
-    It remembers the prior's message to the linear side, N(centre, spread).
-    """
+    def whitened_residual(centre: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """C^-1 (y - atoms centre) and C^-1, for C = spread atoms atoms^T + noise."""
+        inverse = 1 / (powers[:, None] * spread + noise)
+        return inverse * (Y - atoms @ centre), inverse
 
-    is_exact = False
+    residual, inverse = whitened_residual(centre, spread)
+    information = powers @ inverse / count
+    unexplained = np.maximum(1 - information * spread, np.finfo(Y.dtype).eps * 8)
+    A = information / unexplained
+    B = atoms.T @ residual
+    B += information * centre
+    B /= unexplained
+    mean, variance, activity = gauss_bernoulli(A, B, density)
 
-    def __init__(self, Y: np.ndarray, count: int, density: float, damping: float) -> None:
-        self.Y, self.step = Y, 1 - damping
-        self.centre = np.zeros((count, Y.shape[1]), Y.dtype)
-        self.spread = np.full(Y.shape[1], density, Y.dtype)
+    slope = (A * variance.mean(0)).clip(*_SLOPES)
+    centre = _damped((mean - slope / A * B) / (1 - slope), centre, damping)
+    spread = _damped(slope / (1 - slope) / A, spread, damping)
 
-    def __call__(self, parameters: Parameters) -> Posterior:
-        (atoms, density, noise), count = parameters, len(self.centre)
-        powers, axes = np.linalg.eigh(atoms @ atoms.T)
-        powers, atoms, Y = powers.clip(min=0), axes.T @ atoms, axes.T @ self.Y
-
-        def whitened_residual() -> tuple[np.ndarray, np.ndarray]:
-            """C^-1 (y - atoms centre) and C^-1, for C = spread atoms atoms^T + noise."""
-            inverse = 1 / (powers[:, None] * self.spread + noise)
-            return inverse * (Y - atoms @ self.centre), inverse
-
-        residual, inverse = whitened_residual()
-        information = powers @ inverse / count
-        unexplained = np.maximum(1 - information * self.spread, np.finfo(Y.dtype).eps * 8)
-        A = information / unexplained
-        B = (atoms.T @ residual + information * self.centre) / unexplained
-        mean, variance, activity = gauss_bernoulli(A, B, density)
-
-        slope = np.clip(A * variance.mean(0), *_SLOPES)
-        self.centre += self.step * ((mean - slope / A * B) / (1 - slope) - self.centre)
-        self.spread += self.step * (slope / (1 - slope) / A - self.spread)
-
-        residual, inverse = whitened_residual()
-        codes = self.centre + self.spread * (atoms.T @ residual)
-        gram = codes @ codes.T - (atoms.T * (inverse @ self.spread**2)) @ atoms
-        gram[np.diag_indices(count)] += self.spread.sum()
-        misfit = noise * (noise * np.vdot(residual, residual) + powers @ inverse @ self.spread)
-        return Posterior(codes, activity, gram, float(misfit) / Y.size)
-
-    def rescale(self, factors: np.ndarray) -> None:
-        self.centre *= factors[:, None]
+    residual, inverse = whitened_residual(centre, spread)
+    codes = spread * (atoms.T @ residual)
+    codes += centre
+    gram = codes @ codes.T - (atoms.T * (inverse @ spread**2)) @ atoms
+    gram.flat[:: count + 1] += spread.sum()
+    misfit = noise * (noise * np.vdot(residual, residual) + powers @ inverse @ spread)
+    return Posterior(codes, activity, gram, float(misfit) / Y.size), Message(centre, spread)
 
 
-class Enumeration:
-    """The exact sum over supports. Given a support S, y is N(0, atoms_S atoms_S^T + noise)."""
+def _damped(new: np.ndarray, old: np.ndarray, damping: float) -> np.ndarray:
+    """It overwrites `new`, since a fresh array costs as much as the arithmetic."""
+    new -= old
+    new *= 1 - damping
+    new += old
+    return new
 
-    is_exact = True
 
-    def __init__(self, Y: np.ndarray, count: int) -> None:
-        self.Y, self.supports = Y, _smallest_supports(count)
-        self.outer = (Y[:, None] * Y).reshape(-1, Y.shape[1])
+def sum_over_supports(samples: Samples, parameters: Parameters) -> Posterior:
+    """The exact posterior, but for the largest supports if there are too many."""
+    count, density = parameters.atoms.shape[1], parameters.density
+    supports = _smallest_supports(count)
+    sizes = supports.sum(1)
+    log_priors = sizes * math.log(density) + (count - sizes) * math.log1p(-density)
+    return sum_over_states(samples, parameters, supports, log_priors)
 
-    def __call__(self, parameters: Parameters) -> Posterior:
-        (atoms, density, noise), supports, dtype = parameters, self.supports, self.Y.dtype
-        (sensors, count), sizes = atoms.shape, supports.sum(1)
-        used = atoms * supports[:, None]
-        covariances = used @ used.mT + noise * np.eye(sensors)
-        inverses = np.linalg.inv(covariances)
-        gains = used.mT @ inverses  # E x = gain y
-        offsets = sizes * math.log(density) + (count - sizes) * math.log1p(-density)
-        offsets -= np.linalg.slogdet(2 * math.pi * covariances)[1] / 2
-        forms, flat_gains = (part.reshape(len(sizes), -1) for part in (-inverses / 2, gains))
-        forms, flat_gains, marks = (part.astype(dtype) for part in (forms, flat_gains, supports))
 
-        codes, activity, log_likelihood = [], [], 0.0
-        scatters, shares = np.zeros(forms.shape), np.zeros(len(sizes))
-        for first in range(0, self.Y.shape[1], SAMPLES_AT_ONCE):
-            Y, outer = (part[:, first : first + SAMPLES_AT_ONCE] for part in (self.Y, self.outer))
-            weights = forms @ outer
-            weights += offsets[:, None].astype(dtype)
-            weights -= (top := weights.max(0))
-            np.exp(np.maximum(weights, LEAST_EXPONENT, out=weights), out=weights)
-            weights /= (total := weights.sum(0))
-            log_likelihood += float((top + np.log(total)).sum())
-            codes.append(((flat_gains.T @ weights).reshape(count, sensors, -1) * Y).sum(1))
-            activity.append(marks.T @ weights)
-            scatters += weights @ outer.T
-            shares += weights.sum(1)
+def normal_laws(parameters: Parameters, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """C^-1 and ln det(2 pi C) for each row v of `variances`; C = atoms diag(v) atoms^T + noise."""
+    atoms, _, noise = parameters
+    covariances = atoms * variances[:, None] @ atoms.T + noise * np.eye(len(atoms))
+    return np.linalg.inv(covariances), np.linalg.slogdet(2 * math.pi * covariances)[1]
 
-        # Given S, x has the covariance 1_S - gain atoms_S, and y - atoms E x is noise C^-1 y.
-        scatters, weighted = scatters.reshape(inverses.shape), shares[:, None, None]
-        gram = (gains @ (scatters @ gains.mT - weighted * used)).sum(0) + np.diag(shares @ supports)
-        excess = np.einsum("sii", inverses @ scatters @ inverses - weighted * inverses).sum()
-        misfit = noise * (1 + noise * float(excess) / self.Y.size)
-        return Posterior(
-            np.hstack(codes), np.hstack(activity), gram.astype(dtype), misfit, log_likelihood
+
+def sum_over_states(
+    samples: Samples, parameters: Parameters, variances: np.ndarray, log_priors: np.ndarray
+) -> Posterior:
+    """The posterior if x is N(0, diag(variances[s])) with the chance exp(log_priors[s])."""
+    (atoms, _, noise), dtype = parameters, samples.Y.dtype
+    (sensors, count), states = atoms.shape, len(variances)
+    inverses, log_determinants = normal_laws(parameters, variances)
+    used = atoms * variances[:, None]
+    gains = used.mT @ inverses  # E x = gain y
+    forms, flat_gains, marks, offsets = (
+        part.reshape(states, -1).astype(dtype)
+        for part in (-inverses / 2, gains, variances > 0, log_priors - log_determinants / 2)
+    )
+
+    codes, activity, log_likelihood = [], [], 0.0
+    scatters, shares = np.zeros(forms.shape), np.zeros(states)
+    for first in range(0, samples.Y.shape[1], _SAMPLES_AT_ONCE):
+        Y, outer = (
+            part[:, first : first + _SAMPLES_AT_ONCE] for part in (samples.Y, samples.outer)
         )
+        weights = forms @ outer
+        weights += offsets
+        weights -= (top := weights.max(0))
+        np.exp(np.maximum(weights, LEAST_EXPONENT, out=weights), out=weights)
+        weights /= (total := weights.sum(0))
+        log_likelihood += float((top + np.log(total)).sum())
+        codes.append(((flat_gains.T @ weights).reshape(count, sensors, -1) * Y).sum(1))
+        activity.append(marks.T @ weights)
+        scatters += weights @ outer.T
+        shares += weights.sum(1)
 
-    def rescale(self, factors: np.ndarray) -> None:
-        """It remembers nothing."""
+    # In a state, x has the covariance diag(v) - gain used, and y - atoms E x is noise C^-1 y.
+    scatters, weighted = scatters.reshape(inverses.shape), shares[:, None, None]
+    gram = (gains @ (scatters @ gains.mT - weighted * used)).sum(0) + np.diag(shares @ variances)
+    excess = np.einsum("sii", inverses @ scatters @ inverses - weighted * inverses).sum()
+    misfit = noise * (1 + noise * float(excess) / samples.Y.size)
+    return Posterior(
+        np.concatenate(codes, 1),
+        np.concatenate(activity, 1),
+        gram.astype(dtype),
+        misfit,
+        log_likelihood,
+    )
 
 
 @functools.lru_cache(16)

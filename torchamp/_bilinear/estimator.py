@@ -10,18 +10,22 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from torchamp._bilinear.consensus import AGREEING, learn
+from torchamp._bilinear.consensus import AGREEING
+from torchamp._bilinear.learned import learn
 from torchamp._core.arguments import as_count
+from torchamp._engine.result import Status
 
 _PRECISIONS = [np.float64, np.float32]
 
 
 class AMPDictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Finds X = codes @ components_ + noise with sparse codes, and learns their density and noise.
+    """Dictionary learning by EM, which also learns the density of the codes and the noise::
+
+        X = codes @ components_ + sqrt(noise_) w,    P(code != 0) = density_
 
     There may be more components than features, as when there are more sources than sensors. X is
     not centred, since that would spoil the zeros. Searches from random starts go on until two have
-    found every atom. If they have not, `fit` warns, and `converged_` is False.
+    found every atom. If they have not, `fit` warns.
 
     Args:
         n_components: the number of atoms; by default that of the features.
@@ -31,9 +35,12 @@ class AMPDictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     Attributes:
         components_: the atoms as unit rows, the strongest first.
         density_, noise_: the share of the codes that are not zero, and the variance of the noise.
-        converged_: whether a dictionary was found.
         confirmed_: for each atom, whether two searches found it and the samples need it.
         n_starts_: the searches that were made.
+
+    References:
+        The posterior of the codes, with more than a few features: Rangan, Schniter and Fletcher,
+        Vector approximate message passing, arXiv:1610.03082.
 
     >>> rng = np.random.default_rng(0)
     >>> sources = rng.normal(size=(1000, 3)) * (rng.random((1000, 3)) < 0.2)
@@ -50,6 +57,15 @@ class AMPDictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         self.max_starts, self.random_state = max_starts, random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn the atoms.
+
+        Args:
+            X: the samples as rows, (samples, features), in any units.
+            y: ignored.
+
+        Returns:
+            The estimator itself.
+        """
         X = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
         count = X.shape[1] if self.n_components is None else self.n_components
         found = self._learned = learn(
@@ -58,23 +74,54 @@ class AMPDictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
             as_count("max_starts", self.max_starts, AGREEING),
             _generator(self.random_state),
         )
-        if found.doubt:
-            message = f"No dictionary was found. {found.doubt}"
+        if not self.converged_:
+            message = " ".join(["No dictionary was found.", *found.doubts])
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         self.components_ = np.ascontiguousarray(found.components.T)
         self.density_, self.noise_ = found.parameters.density, found.noise
-        self.converged_, self.confirmed_ = not found.doubt, found.is_confirmed
-        self.n_starts_, self._n_features_out = found.starts, count
+        self.confirmed_, self.n_starts_ = found.is_confirmed, found.starts
+        self._n_features_out = count
         return self
 
+    @property
+    def status_(self) -> Status:
+        """CONVERGED, MAX_STEPS if the starts ran out, or UNRELIABLE if the atoms are in doubt."""
+        check_is_fitted(self)
+        return self._learned.status
+
+    @property
+    def doubts_(self) -> tuple[str, ...]:
+        """Why no dictionary was found, as the warning says it."""
+        check_is_fitted(self)
+        return self._learned.doubts
+
+    @property
+    def converged_(self) -> bool:
+        """Whether a dictionary was found, that is, `status_` is CONVERGED."""
+        return self.status_ is Status.CONVERGED
+
     def transform(self, X: Any) -> np.ndarray:
-        """The posterior mean of the codes. Those that should be 0 are near it, not at it."""
+        """Compute the posterior mean of the codes. Those that should be 0 are near it, not at it.
+
+        Args:
+            X: samples as rows, (samples, features).
+
+        Returns:
+            The codes, (samples, n_components).
+        """
         check_is_fitted(self)
         X = validate_data(self, X, dtype=_PRECISIONS, reset=False)
         return self._learned.codes(X.T.astype(float)).T.astype(X.dtype, order="C")
 
     def inverse_transform(self, X: Any) -> np.ndarray:
-        """The samples, without noise, that have the codes X."""
+        """Compute X @ components_.
+
+        Args:
+            X: codes, (samples, n_components).
+
+        Returns:
+            The samples that have these codes, without noise, (samples, features).
+        """
         check_is_fitted(self)
         codes = check_array(X, dtype=_PRECISIONS)
         if codes.shape[1] != len(self.components_):
