@@ -11,8 +11,8 @@ import torchamp as ta
 from tests.support.parts import each_dtype, f64, seeded
 from torchamp._kernels import gpu
 from torchamp.channels import Committee, SoftCommittee
-from torchamp.channels._activations import ACTIVATIONS
-from torchamp.channels._common_factors import split_covariance
+from torchamp.channels._integrators.activations import ACTIVATIONS
+from torchamp.channels._integrators.common_factors import split_covariance
 
 # One process compiles each kernel, and not every one.
 pytestmark = pytest.mark.xdist_group("committee kernels")

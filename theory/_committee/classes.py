@@ -11,11 +11,11 @@ from torch import Tensor
 
 from theory._committee import curves
 from theory._committee.curves import Curve
-from theory._committee.gaussian_rules import Rule
 from theory._committee.landscape import CommitteeLandscape
 from theory._committee.matrix_sides import MatrixSides, Observed, Symmetry
 from theory._core.landscape import Arc, Points
 from torchamp import GLM
+from torchamp._core.gaussian_rules import Rule
 from torchamp.channels import Argmax
 
 _POINTS = 1024  # for each scrambling

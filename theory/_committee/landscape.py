@@ -13,12 +13,12 @@ from torch import Tensor
 
 from theory._committee import curves
 from theory._committee.curves import ERROR_FLOOR, Curve
-from theory._committee.gaussian_rules import SCRAMBLINGS
 from theory._committee.matrix_sides import MatrixSides, Observed, Symmetry
 from theory._core.arguments import float64
 from theory._core.curves import monotone_segments
 from theory._core.landscape import Arc, Landscape, Points, arcs_along, split_at
 from torchamp import GLM
+from torchamp._core.gaussian_rules import SCRAMBLINGS
 
 # About what AMP's random start has at N of a few thousand.
 _NUDGE = 1e-3

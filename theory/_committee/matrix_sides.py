@@ -15,23 +15,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from theory._committee.gaussian_rules import (
-    Rule,
-    crowded_at_zero,
-    lattice_rule,
-    panel_rule,
-    sobol,
-    sobol_rule,
-)
 from theory._core.arguments import float64
 from theory._core.label_averages import errors_of_labels
 from theory._core.quadrature import both_sides
 from torchamp import GLM
+from torchamp._core.gaussian_rules import (
+    Rule,
+    crowded_at_zero,
+    lattice_rule,
+    normal_panels,
+    pair_panels,
+    sobol,
+    sobol_rule,
+)
 from torchamp._core.units import units_for
 from torchamp.channels import Committee, Custom, Parity
 
 # In standard deviations of a field: how near to zero it must be for its sign to be in doubt.
 _KINK_WIDTH = 2.0
+_BULK = (-6.5, -2.5, 0.0, 2.5, 6.5)  # the edges of a fixed rule's panels, likewise
 
 
 class Symmetry(enum.Enum):
@@ -57,7 +59,10 @@ class Observed(NamedTuple):
 
 
 class MatrixSides:
-    """`flat` promises that all units are alike, and `rough` asks for a quick first guess."""
+    """`denoise` is the prior's half, and `observe` the channel's.
+
+    `flat` promises that all units are alike, and `rough` asks for a quick first guess.
+    """
 
     _chosen = slice(None)
 
@@ -99,22 +104,21 @@ class MatrixSides:
             return Symmetry.EXCHANGEABLE
         return Symmetry.NONE
 
-    def matrix(self, along: float, across: float) -> Tensor:
+    def matrix(self, along: Tensor | float, across: Tensor | float) -> Tensor:
         """With these eigenvalues along and across the sum of the units."""
         return along * (self.identity - self.across) + across * self.across
 
     def eigenvalues(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
-        return matrices.sum((-2, -1)) / self.k, (matrices * self.across).sum((-2, -1)) / (
-            self.k - 1
-        )
+        """Along the sum of the units, and on average across it."""
+        across = (matrices * self.across).sum((-2, -1)) / (self.k - 1)
+        return matrices.sum((-2, -1)) / self.k, across
 
     def symmetrised(self, matrices: Tensor) -> Tensor:
         if self.symmetry is Symmetry.NONE:
             return matrices
         if self.symmetry is Symmetry.DIAGONAL:
             return (matrices * self.identity).sum((-2, -1), keepdim=True) / self.k * self.identity
-        along, across = (value[..., None, None] for value in self.eigenvalues(matrices))
-        return along * (self.identity - self.across) + across * self.across
+        return self.matrix(*(value[..., None, None] for value in self.eigenvalues(matrices)))
 
     def denoise(self, mh: Tensor, *, flat: bool = False, rough: bool = False) -> Denoised:
         if len(self.components[0]) == 1:
@@ -150,21 +154,14 @@ class MatrixSides:
 
     def observe(self, m: Tensor, V: Tensor, *, flat: bool = False, rough: bool = False) -> Observed:
         channel = self.channel
-        V = units_for(self.k).invertible(
-            V, float64(max(channel.smallest_variance, 1e-13) * self.variance)
-        )
+        least = float64(max(channel.smallest_variance, 1e-13) * self.variance)
+        V = units_for(self.k).invertible(V, least)
         if channel.labels is None:
             return self._observe_continuous(m, V, flat, rough)
 
         is_fixed = flat or self.k == 2
         if is_fixed:
-            widths = V.diag().mean().sqrt() * both_sides(2, 6)
-            if flat:  # where a step in the sum is all that it takes to change the label
-                widths = torch.cat(
-                    [widths, V.sum().sqrt() / self.k * both_sides(1.5, 4, 10, 25)[1:]]
-                )
-            features = (float64(channel.kinks)[:, None] + widths).flatten()
-            rule = panel_rule(m, features, 4 if rough else 12 if flat else 9, flat)
+            rule = self._panel_rule(m, V, flat, 4 if rough else 12 if flat else 9)
         else:
             rule = sobol_rule(m, self._sobol(self.k, self._points(rough)))
             if channel.kinks == (0.0,) and self.symmetry is not Symmetry.NONE and m[0, 0] > 1e-12:
@@ -174,6 +171,21 @@ class MatrixSides:
         nodes = rule.nodes.float() if rough or not is_fixed else rule.nodes
         evidence = channel.log_partition_and_score(labels, nodes[..., None, :], V, tails=False)
         return self._over_labels(rule, *(part.double() for part in evidence))
+
+    def _panel_rule(self, m: Tensor, V: Tensor, flat: bool, order: int) -> Rule:
+        """For two units, or for any number that are equal, with panels about the kinks."""
+        kinks = float64(self.channel.kinks)[:, None]
+        features = (kinks + V.diag().mean().sqrt() * both_sides(2, 6)).flatten()
+        if not flat:
+            nodes, weights = pair_panels(m, (features, features), _BULK, order)
+            return Rule(nodes[None], weights[None])
+        # Between equal units, a step in their sum is all that it takes to change the label.
+        steps = kinks + V.sum().sqrt() / self.k * both_sides(1.5, 4, 10, 25)[1:]
+        deviation = (m[0, 0] + 1e-100).sqrt()
+        t, weights = normal_panels(
+            torch.cat([features, steps.flatten()])[None] / deviation, _BULK, order
+        )
+        return Rule((deviation * t)[..., None].expand(-1, -1, self.k), weights)
 
     def observe_exactly(self) -> Observed:
         """At zero error, for discrete labels, where only the likelihood itself matters."""

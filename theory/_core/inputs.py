@@ -1,13 +1,12 @@
 """What the theory needs of a model's inputs: their spectrum, and the teacher's place in it."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from theory._core.arguments import float64
 from torchamp import GLM
+from torchamp._core.gaussian_rules import hermite_grid, normal_points
 from torchamp.inputs import Clusters, Covariates, Gaussian
 
 # A direction of the clusters' means counts as none below the first multiple of the noise's largest
@@ -93,15 +92,13 @@ def offsets_of(model: GLM, teacher: np.ndarray | None = None) -> Offsets:
     n, roots = means.shape[-1], np.sqrt(probs)[:, None]
     powers, vectors = np.linalg.eigh(roots * (means @ means.T) * roots.T)
     strengths = powers / inputs.spectrum.max().item()
-    if (
-        (strengths > _NO_DIRECTION * max(strengths.max(), 1)) & (strengths < _CLEAR_DIRECTION)
-    ).any():
+    is_clear = strengths >= _CLEAR_DIRECTION
+    if (strengths[~is_clear] > _NO_DIRECTION * max(strengths.max(), 1)).any():
         raise NotImplementedError(
             "Along some direction, the means of these clusters do not stand out from the noise. "
             "The theory is for means with entries of the noise's size; for smaller ones, use "
             "inputs.Gaussian with the covariance of the whole mixture."
         )
-    is_clear = strengths >= _CLEAR_DIRECTION
     basis = vectors[:, is_clear] / roots
     if teacher is not None:
         return Offsets((means @ teacher)[None] / np.sqrt(n), np.ones(1), probs, basis)
@@ -113,10 +110,6 @@ def offsets_of(model: GLM, teacher: np.ndarray | None = None) -> Offsets:
 
 def _normal_rule(rank: int) -> tuple[np.ndarray, np.ndarray]:
     if rank <= max(_NODES):
-        nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES.get(rank, 1))
-        chosen = np.array(list(itertools.product(range(len(nodes)), repeat=rank)), dtype=int)
-        return nodes[chosen], (weights / weights.sum())[chosen].prod(-1)
-    with torch.device("cpu"):
-        uniform = torch.quasirandom.SobolEngine(rank, True, 0).draw(_SOBOL_POINTS)
-    normal = torch.special.ndtri(uniform.double()).numpy()
+        return hermite_grid([_NODES[rank] for _ in range(rank)])
+    normal = normal_points(rank, _SOBOL_POINTS).numpy()
     return normal / np.sqrt(np.mean(normal**2, 0)), np.full(_SOBOL_POINTS, 1 / _SOBOL_POINTS)

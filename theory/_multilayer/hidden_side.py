@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from theory._core.arguments import float64
-from theory._core.quadrature import both_sides, gauss_legendre, log_density
+from theory._core.quadrature import both_sides, log_density
+from torchamp._core.gaussian_rules import legendre_panels
 
 # Edges of the panels, in standard deviations: of omega or r, of z near a kink, and of the turn
 # from one label to the next.
@@ -43,13 +44,13 @@ class HiddenSide:
         self._labels = float64(layer.channel.labels or ()).sort().values
         gaps, sharp = self._labels.diff(), 1 / max(1 / _SHARP, layer.smallest_variance / 1e3)
         self._largest = _SHARP_LABELS / float(gaps.min()) ** 2 if len(gaps) else sharp / rho
-        self._rule = gauss_legendre(_ROUGH_ORDER if self.is_rough else _EXACT_ORDER, float64(0))
+        self._order = _ROUGH_ORDER if self.is_rough else _EXACT_ORDER
 
     def __call__(self, m: float, V: float, A: float) -> Passed:
         A = min(A, self._largest)
         omega, omega_weights = self._fields(m, V)
         unknown, precision = float64(V), float64(A)
-        r, r_weights = self._nodes(self._message_edges(omega, unknown, A))
+        r, r_weights = legendre_panels(self._message_edges(omega, unknown, A), self._order)
         rows = max(_BLOCK // r.shape[-1], 1) if self.is_rough else len(omega)
         blocks = zip(omega[:, None].split(rows), r.split(rows), strict=True)
         found = [self.layer.posterior(fields, unknown, precision, seen) for fields, seen in blocks]
@@ -75,7 +76,7 @@ class HiddenSide:
         near_kinks = self._kinks[:, None] + torch.cat([width * _NEAR_KINK, ladder])
         edges = torch.cat([deviation * _BULK, near_kinks.flatten()])
         edges = edges.clamp(0 if self.is_even or self._is_odd else -end, end)
-        omega, weights = self._nodes(_thinned(edges[None], min(deviation, width)))
+        omega, weights = legendre_panels(_thinned(edges[None], min(deviation, width)), self._order)
         weights = weights[0] * log_density(omega[0], float64(m)).exp()
         return omega[0], weights / weights.sum()
 
@@ -90,10 +91,6 @@ class HiddenSide:
             edges = torch.cat([edges, turns.expand(len(omega), -1)], -1)
             finest = min(finest, 2 / float(A * gaps.max()))
         return _thinned(edges, finest)
-
-    def _nodes(self, edges: Tensor) -> tuple[Tensor, Tensor]:
-        (nodes, weights), widths = self._rule, edges.diff()[..., None]
-        return (edges[:, :-1, None] + widths * nodes).flatten(1), (widths * weights).flatten(1)
 
 
 def _thinned(edges: Tensor, spacing: float) -> Tensor:

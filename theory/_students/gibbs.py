@@ -9,6 +9,7 @@ from theory._core.arguments import as_glm, float64
 from theory._core.inputs import require_white
 from theory._core.results import Prediction, shaped
 from torchamp import GLM
+from torchamp._core.gaussian_rules import normal_points
 
 _POINTS = 2**12  # of Sobol's sequence, which give about three digits
 _LEAST_VARIANCE = 1e-12
@@ -41,8 +42,6 @@ def _disagreement(model: GLM, overlap: Any) -> float:
     m, identity = float64(overlap), torch.eye(k, dtype=torch.float64, device="cpu")
     V = mean**2 + (1 + _LEAST_VARIANCE) * variance * identity - m
     values, basis = torch.linalg.eigh(m)
-    with torch.device("cpu"):
-        uniform = torch.quasirandom.SobolEngine(k, True, 0).draw(_POINTS, dtype=torch.float64)
-    omega = (torch.special.ndtri(uniform.clamp(1e-12, 1 - 1e-12)) * values.relu().sqrt()) @ basis.T
+    omega = (normal_points(k, _POINTS) * values.relu().sqrt()) @ basis.T
     probs = model.channel.predictive_probabilities(*((omega, V) if k > 1 else (omega[:, 0], V[0])))
     return 1 - probs.square().sum(-1).mean().item()

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from theory._core.arguments import as_float, float64
-from theory._core.quadrature import both_sides, gauss_legendre
+from theory._core.quadrature import both_sides
 from torchamp import GLM, Student, channels, priors
+from torchamp._core.gaussian_rules import hermite_grid, normal_points, pair_panels
 
-_ORDER, _BULK = 8, 7.0
-_PANELS = both_sides(2.3, 4.6, _BULK)
+_ORDER, _BULK = 8, (-7.0, -4.6, -2.3, 0.0, 2.3, 4.6, 7.0)  # of the panels, and their edges
 _SOBOL_POINTS = 2**13  # each with its mirror image
 _TABLE_REACH, _TABLE_SIZE = 9.0, 2049  # of a user's continuous labels, in deviations of the field
 _GAUSSIAN_NODES, _OTHER_NODES = 3, 11
@@ -48,9 +48,8 @@ class Labels:
             return y, channel.label_log_likelihood(y, z[:, None]).softmax(-1)
         if isinstance(channel, _ADDITIVE):
             w, weights = _hermite(_GAUSSIAN_NODES if self.deviation else 1)
-            return self._network(z[:, None])[:, None] + self.deviation * w, weights.expand(
-                len(z), -1
-            )
+            y = self._network(z[:, None])[:, None] + self.deviation * w
+            return y, weights.expand_as(y)
         # A normal law with about the right moments, reweighted by the true likelihood.
         mean, variance = (
             float64(np.interp(z, self._grid, t)) for t in (self._means, self._variances)
@@ -78,25 +77,16 @@ class PairRule:
     """
 
     def __init__(self, labels: Labels, bends: tuple[float, ...]) -> None:
-        self._labels, self._bends, self._kinks = (
-            labels,
-            float64(bends),
-            float64(labels.channel.kinks),
-        )
+        self._labels, self._bends = labels, float64(bends)
 
     def __call__(self, covariance: np.ndarray) -> Samples:
         (q, m), (_, rho) = covariance
-        norm = math.sqrt(max(q, 1e-100))
-        along = m / norm
-        deviation = math.sqrt(max(rho - along**2, 1e-14 * rho))
-        kinks = (self._kinks[:, None] + deviation * both_sides(2, 6)).flatten() / (along or 1e-100)
-        v, outer = _normal_panels(torch.cat([self._bends / norm, kinks]).unique()[None])
-        v, outer = v[outer > 0], outer[outer > 0]
-        w, inner = _normal_panels((self._kinks - along * v[:, None]) / deviation)
-        weights = outer[:, None] * inner
-        fields = torch.stack(
-            [norm * v[:, None].expand_as(w), along * v[:, None] + deviation * w], -1
-        )
+        kinks, slope = float64(self._labels.channel.kinks), m / max(q, 1e-100)
+        # Where the student's field leaves the teacher's within a few deviations of a kink.
+        deviation = math.sqrt(max(rho - slope * m, 1e-14 * rho))
+        near = (kinks[:, None] + deviation * both_sides(2, 6)).flatten() / (slope or 1e-100)
+        features = torch.cat([self._bends, near]), kinks
+        fields, weights = pair_panels(float64(covariance), features, _BULK, _ORDER)
         fields, weights = fields[weights > 1e-14], weights[weights > 1e-14]
         y, chances = self._labels.nodes(fields[:, 1])
         weights = weights[:, None] * chances
@@ -109,11 +99,7 @@ class SobolRule:
 
     def __init__(self, labels: Labels, k: int, teacher: np.ndarray) -> None:
         units = len(teacher)
-        with torch.device("cpu"):
-            engine = torch.quasirandom.SobolEngine(units + k + 1, True, 0)
-            normal = torch.special.ndtri(
-                engine.draw(_SOBOL_POINTS, dtype=torch.float64).clamp(min=1e-12)
-            )
+        normal = normal_points(units + k + 1, _SOBOL_POINTS)
         # With exact second moments, and no correlation at all between the label and the rest.
         normal = normal @ float64(_power((normal.T @ normal / len(normal)).numpy(), -0.5))
         known = normal[:, :units]
@@ -148,14 +134,5 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
 
 
 def _hermite(count: int) -> tuple[Tensor, Tensor]:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    return float64(nodes), float64(weights / weights.sum())
-
-
-def _normal_panels(features: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of features, a rule for the standard normal law with panels that end there."""
-    edges = torch.cat([_PANELS.expand(len(features), -1), features], -1).clamp(-_BULK, _BULK)
-    edges, (nodes, weights) = edges.sort(-1).values[..., None], gauss_legendre(_ORDER, features)
-    t = torch.lerp(edges[:, :-1], edges[:, 1:], nodes).flatten(1)
-    weights = (edges.diff(dim=1) * weights).flatten(1) * torch.exp(-0.5 * t.square())
-    return t, weights / weights.sum(-1, keepdim=True)
+    nodes, weights = hermite_grid([count])
+    return float64(nodes[:, 0]), float64(weights)

@@ -11,9 +11,9 @@ from torchamp._core.arguments import Parameter, as_float, as_noise, constant, is
 from torchamp._core.normal import cdf, log_density, truncated
 from torchamp._core.random import normal_like
 from torchamp._core.ranges import POSITIVE
-from torchamp.channels import _modulus
 from torchamp.channels._base import JointChannel
 from torchamp.channels._evidence import Evidence, gaussian, probit, sign_of
+from torchamp.channels._integrators import modulus
 
 # Where a quadrature over labels has its edges, in standard deviations.
 _EDGES = (0.0, 2.5, 5.0, 9.0, -2.5, -5.0, -9.0)
@@ -74,9 +74,7 @@ class Linear(Additive):
 class Rectifier(Additive):
     """An activation that is z for z > 0, and is never negative."""
 
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return (0.0,)
+    kinks = (0.0,)
 
     def predictive_edges(self, omega: Tensor, V: Tensor) -> Tensor:
         edges = super().predictive_edges(omega, V)
@@ -121,7 +119,7 @@ class Abs(Rectifier):
 
     def _activation_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
         if omega.is_complex():
-            return _modulus.moments(omega, V)
+            return modulus.moments(omega, V)
         distance, deviation = omega.abs(), V.sqrt()
         # E|z| exceeds |omega| by twice the mean of the part that crosses zero.
         crossing = truncated(-distance / deviation)
@@ -131,7 +129,7 @@ class Abs(Rectifier):
     def _evidence(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
         if omega.is_complex():
             noise = None if is_zero(self.noise) else constant(self.noise, omega)
-            return _modulus.evidence(y, omega, V, noise)
+            return modulus.evidence(y, omega, V, noise)
         side = sign_of(omega)
         distance = side * omega
         if not is_zero(self.noise):

@@ -12,8 +12,8 @@ from torchamp._core.arguments import as_tensors, constant, describe
 from torchamp._core.random import Stream, generator, uniform_like
 from torchamp._core.ranges import Bounds
 from torchamp._core.units import Units, squared_modulus, units_for
-from torchamp.channels._continuous import label_edges, label_moments
 from torchamp.channels._evidence import Evidence
+from torchamp.channels._integrators.continuous import label_edges, label_moments
 
 
 class Channel(nn.Module, abc.ABC):

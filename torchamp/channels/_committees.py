@@ -8,13 +8,14 @@ from torch import Tensor
 
 from torchamp._core.arguments import constant
 from torchamp._core.units import per_member
-from torchamp.channels._counting import count_evidence
-from torchamp.channels._counting_table import counting_factors
 from torchamp.channels._evidence import Evidence, probit, sign_of
-from torchamp.channels._factors import Rows, evaluate
-from torchamp.channels._quadrants import quadrant_evidence
+from torchamp.channels._integrators.blocks import Accuracy, mixed, rescaled
+from torchamp.channels._integrators.counting import count_evidence
+from torchamp.channels._integrators.counting_table import counting_factors
+from torchamp.channels._integrators.factors import Rows, evaluate
+from torchamp.channels._integrators.quadrants import quadrant_evidence
 from torchamp.channels._symmetry import best_assignment
-from torchamp.channels._vector import Accuracy, VectorChannel, mixed, rescaled
+from torchamp.channels._vector import VectorChannel
 
 # The correlation matrix keeps its eigenvalues above this, which bounds the number of nodes.
 _FLATTEST = 1e-4
@@ -24,9 +25,7 @@ _LEAST_ROWS = 100
 
 
 class _SignUnits(VectorChannel):
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return (0.0,)
+    kinks = (0.0,)
 
     def _standardised(self, V: Tensor) -> tuple[Tensor, Tensor]:
         """1 / sqrt(V_ll), of shape (groups, 1, K), and the mean correlation between units."""

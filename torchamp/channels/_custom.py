@@ -10,10 +10,10 @@ from torch import Tensor
 from torchamp._core.arguments import as_count, as_floats, constant
 from torchamp.channels._base import JointChannel
 from torchamp.channels._evidence import Evidence
-from torchamp.channels._nested import RULES, smooth_nested
+from torchamp.channels._integrators.blocks import in_groups
+from torchamp.channels._integrators.nested import RULES, smooth_nested
 from torchamp.channels._smoothing import IMPOSSIBLE, smooth
 from torchamp.channels._symmetry import find_symmetries
-from torchamp.channels._vector import in_groups
 
 _BLOCK_ROWS = 2048
 _BINARY = (-1.0, 1.0)

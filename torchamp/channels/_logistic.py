@@ -33,15 +33,12 @@ class Logistic(JointChannel):
     """
 
     labels = (-1.0, 1.0)
+    kinks = (0.0,)
     parameter_ranges = {"gain": POSITIVE}
 
     def __init__(self, gain: Parameter = 1.0) -> None:
         super().__init__()
         self.gain = as_parameter("gain", gain, "(0, inf)")
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return (0.0,)
 
     def label_log_likelihood(self, y: Tensor, z: Tensor) -> Tensor:
         return torch.nn.functional.logsigmoid(constant(self.gain, z) * y * z)

@@ -20,21 +20,15 @@ from torchamp._core.normal import log_density
 from torchamp._core.random import normal_like
 from torchamp._core.ranges import POSITIVE
 from torchamp._core.tracing import is_readable, is_recorded
-from torchamp.channels._activations import ACTIVATIONS, DEGREES, Activation
 from torchamp.channels._evidence import Evidence
-from torchamp.channels._factors import Rows
-from torchamp.channels._factors import evaluate as evaluate_factors
-from torchamp.channels._soft_lattice import LATTICES, on_lattice
-from torchamp.channels._soft_table import soft_table
+from torchamp.channels._integrators.activations import ACTIVATIONS, DEGREES, Activation
+from torchamp.channels._integrators.blocks import Accuracy, grouped, in_blocks, outer, peek
+from torchamp.channels._integrators.factors import Rows
+from torchamp.channels._integrators.factors import evaluate as evaluate_factors
+from torchamp.channels._integrators.soft_lattice import LATTICES, on_lattice
+from torchamp.channels._integrators.soft_table import soft_table
 from torchamp.channels._symmetry import best_assignment
-from torchamp.channels._vector import (
-    Accuracy,
-    VectorChannel,
-    grouped,
-    in_blocks,
-    outer,
-    peek,
-)
+from torchamp.channels._vector import VectorChannel
 
 # Up to so many smooth units, the lattice is accurate enough, and faster than a table.
 _EXACT_LATTICE = 3

@@ -67,14 +67,11 @@ class Sign(_Threshold):
     (tensor(0.7979), tensor(-0.6366))
     """
 
+    kinks = (0.0,)
     parameter_ranges = {"noise": POSITIVE, "flip": FLIP}
 
     def __init__(self, noise: Parameter = 0.0, flip: Parameter = 0.0) -> None:
         super().__init__(noise, flip)
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return (0.0,)
 
     def is_sign_symmetric(self) -> bool:
         return type(self) is not Sign and super().is_sign_symmetric()

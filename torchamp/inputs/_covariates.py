@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchamp._core.arguments import as_choice, as_count
+from torchamp._core.gaussian_rules import hermite_projection
 from torchamp._core.random import Stream, generator
 from torchamp.inputs._base import Inputs, as_array, decomposed, joint_fields, standard_normal
 
@@ -132,7 +133,5 @@ class RandomFeatures(Covariates):
 def _hermite_series(activation: Callable[[Tensor], Tensor]) -> tuple[list[float], float]:
     """Its orthonormal coefficients, and its mean square."""
     z = _REACH * ((2 * torch.arange(_NODES, dtype=torch.float64, device="cpu") + 1) / _NODES - 1)
-    weights, values, basis = (-0.5 * z.square()).softmax(0), activation(z), [torch.ones_like(z), z]
-    for degree in range(2, _DEGREES + 1):
-        basis.append((z * basis[-1] - math.sqrt(degree - 1) * basis[-2]) / math.sqrt(degree))
-    return (torch.stack(basis) @ (weights * values)).tolist(), float(weights @ values.square())
+    values, projection = activation(z), hermite_projection(z, _DEGREES)
+    return (values @ projection).tolist(), float(values.square() @ projection[:, 0])

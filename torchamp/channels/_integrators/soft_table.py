@@ -1,7 +1,7 @@
 """The soft committee's Z_out as tabulated `Factors`.
 
-`_common_factors` splits V so that, in units of each unit's own deviation, the fields are x + w with
-w standard but for a window exp(-gamma (e . w)^2 / 2). That window and the label's noise are each
+`split_covariance` writes the fields, in units of each unit's own deviation, as x + w, with w
+standard but for a window exp(-gamma (e . w)^2 / 2). That window and the label's noise are each
 the mean of a wave, exp(i b e . w) and exp(i k (output - y)). Given b and k the units are
 independent, so a lane is a node in b and one in k, and unit l has the factor
 
@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp.channels._activations import Activation
-from torchamp.channels._common_factors import Split, split_covariance
-from torchamp.channels._factors import Factors, padded
+from torchamp.channels._integrators.activations import Activation
+from torchamp.channels._integrators.common_factors import Split, split_covariance
+from torchamp.channels._integrators.factors import Factors, padded
 
 # A label is typical within so many deviations of the output. The period in y covers that too.
 _TYPICAL = 4.5
@@ -64,7 +64,7 @@ def soft_table(
     corners = np.array(list(itertools.product((0, activation.steepest), repeat=len(w)))) * w
     spread = math.sqrt(noise + np.einsum("ci,ij,cj->c", corners, V, corners).max())
     period = (reach + _TYPICAL) * spread
-    b, k, masses = _lanes(split, w * activation.steepest, noise, period, reach)
+    b, k, masses = _lanes(split, noise, period, reach)
 
     slopes = omega.new_tensor(1 / (_CELL * split.deviations))
     margin = np.abs(split.shifts).max() / _CELL + 1
@@ -100,9 +100,7 @@ def soft_table(
     return SoftTable(factors, period, spread)
 
 
-def _lanes(
-    split: Split, steepest: np.ndarray, noise: float, period: float, reach: float
-) -> tuple[np.ndarray, ...]:
+def _lanes(split: Split, noise: float, period: float, reach: float) -> tuple[np.ndarray, ...]:
     """b, k and the mass of each node of the trapezoid rule. Those at -k give the conjugate."""
     gamma = max(split.gamma, 1e-300)
     b_step, k_step = 2 * math.pi / (reach * math.sqrt(1 + 1 / gamma)), 2 * math.pi / period

@@ -13,8 +13,8 @@ from torch import Tensor
 from torchamp._core.arguments import constant
 from torchamp._core.normal import LOG_SQRT_2PI, gauss_legendre
 from torchamp.channels._evidence import Evidence
+from torchamp.channels._integrators.blocks import from_moments, in_blocks
 from torchamp.channels._smoothing import IMPOSSIBLE
-from torchamp.channels._vector import from_moments, in_blocks
 
 # For each K: nodes along a unit with no kinks and on each piece of one with some, and their reach.
 RULES = {2: (36, 24, 6.5), 3: (20, 14, 5.5)}

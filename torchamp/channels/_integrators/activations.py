@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchamp._core.gaussian_rules import hermite_projection
 from torchamp._core.normal import LOG_SQRT_2PI, cdf
 from torchamp._core.tracing import kept
 
@@ -60,10 +61,7 @@ def _relu_series(omega: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
 def _hermite_rule(nodes: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Nodes, and the matrix from values there to orthonormal Hermite coefficients."""
     t = torch.linspace(-9, 9, nodes, dtype=torch.float64, device=device)
-    basis = [torch.ones_like(t), t]
-    for n in range(2, DEGREES + 1):
-        basis.append((t * basis[-1] - math.sqrt(n - 1) * basis[-2]) / math.sqrt(n))
-    return t, torch.stack(basis, -1) * (-0.5 * t.square()).softmax(0)[:, None]
+    return t, hermite_projection(t, DEGREES)
 
 
 ACTIVATIONS = {

@@ -5,12 +5,13 @@ rest. The direction e, in which the units are anticorrelated, is a window on ind
 rest is averaged by Gauss-Hermite rules. For a V that treats all units alike there is none.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+
+from torchamp._core.gaussian_rules import hermite_grid
 
 _FACTORINGS, _NEWTON_STEPS = 12, 6
 _MOST_SHIFTS = 4096
@@ -42,13 +43,11 @@ def split_covariance(V: np.ndarray, tolerance: float) -> Split | None:
     if best is None:
         return None
     variances, values, basis, excess, counts = best
-    rules = [np.polynomial.hermite_e.hermegauss(count) for count in counts]
-    nodes = np.array(list(itertools.product(*(rule[0] for rule in rules)))).reshape(fewest, -1)
-    chances = np.array([math.prod(row) for row in itertools.product(*(rule[1] for rule in rules))])
-    is_kept = chances > tolerance**1.5 * chances.sum()
+    nodes, chances = hermite_grid(counts.tolist())
+    is_kept = chances > tolerance**1.5
     shifts = (nodes * excess.clip(min=0) ** 0.5) @ basis[:, 2:].T
     deviations, gamma = np.sqrt(variances * values[1]), values[1] / values[0] - 1
-    return Split(deviations, basis[:, 0], gamma, shifts[is_kept], chances[is_kept] / chances.sum())
+    return Split(deviations, basis[:, 0], gamma, shifts[is_kept], chances[is_kept])
 
 
 def _whitened(V: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,14 +3,13 @@
 Arguments have the shape (groups, rows, nodes, K), and each group and unit has its own deviation.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchamp._core.arguments import constant
-from torchamp._core.normal import LOG_SQRT_2PI
+from torchamp._core.normal import LOG_SQRT_2PI, cdf
 from torchamp._core.tracing import may_ask
 
 # Below this many deviations, where Phi is 1e-198, ln Phi goes on as a parabola.
@@ -39,8 +38,7 @@ class Normal:
         self.deviation = deviation[:, None, None]
 
     def distribution(self, u: Tensor) -> LogCurve:
-        value, slope, bend = _log_phi(u / self.deviation)
-        return LogCurve(value, slope / self.deviation, bend / self.deviation.square())
+        return _log_cdf(u, self.deviation)
 
     def race(self, u: Tensor, wins: Tensor) -> LogCurve:
         """The density for the unit that `wins`, and the distribution function for the rest."""
@@ -66,12 +64,14 @@ class NormalPlusGumbel:
         return LogCurve(value + (0.5 * shift - wins * u), slope - wins.to(u.dtype), bend)
 
 
-def _log_phi(u: Tensor) -> LogCurve:
+def _log_cdf(x: Tensor, deviation: Tensor) -> LogCurve:
+    """ln Phi(x / deviation), as a function of x."""
+    u = x / deviation
     near = u.clamp(_DEEP, -_DEEP)
-    value = (0.5 * torch.erfc(near * -math.sqrt(0.5))).log()
+    value = cdf(near).log()
     slope = torch.exp(-0.5 * near.square() - LOG_SQRT_2PI - value)
-    bend, beyond = slope * (near + slope), (_DEEP - u).relu()
-    return LogCurve(value - beyond * (slope + 0.5 * bend * beyond), slope + bend * beyond, bend)
+    curve = _continued(LogCurve(value, slope, slope * (near + slope)), (_DEEP - u).relu())
+    return LogCurve(curve.value, curve.slope / deviation, curve.bend / deviation.square())
 
 
 def _lowest(deviation: Tensor) -> Tensor:
@@ -98,9 +98,7 @@ def _over_normal(u: Tensor, deviation: Tensor) -> LogCurve:
 
 def _over_gumbel(u: Tensor, deviation: Tensor) -> LogCurve:
     gumbel, spread = constant(_GUMBEL_NODES, u), deviation.clamp(min=_NARROW)
-    value, slope, bend = _log_phi((u - gumbel) / spread)
-    terms = LogCurve(value, slope / spread, bend / spread.square())
-    return _mixture((-gumbel - torch.exp(-gumbel)).log_softmax(0), terms)
+    return _mixture((-gumbel - torch.exp(-gumbel)).log_softmax(0), _log_cdf(u - gumbel, spread))
 
 
 def _mixture(log_weights: Tensor, terms: LogCurve) -> LogCurve:
@@ -130,11 +128,8 @@ class _Table:
         knots = self._unit * torch.sinh(self._first + self._spacing * places)
         value, slope, bend = _convolved(knots, deviation)
 
-        width, left, right = (
-            knots.diff(dim=2),
-            (..., slice(-1), slice(None)),
-            (..., slice(1, None), slice(None)),
-        )
+        width = knots.diff(dim=2)
+        left, right = (..., slice(-1), slice(None)), (..., slice(1, None), slice(None))
         # What the parabola at the left knot misses at the right one, in units of the cell.
         gap = value[right] - value[left] - width * (slope[left] - 0.5 * width * bend[left])
         turn = width * (slope[right] - slope[left] + width * bend[left])

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from torchamp._core.arguments import constant
-from torchamp._core.normal import gauss_legendre
+from torchamp._core.gaussian_rules import legendre_panels, normal_panels, normal_points
 from torchamp._core.random import Stream, generator
 
 _DRAWS = 128
 _TABLE_SIZE = 1025
+_FIELD_NODES, _LABEL_NODES = 40, 24  # on each panel
+_SOBOL_POINTS = 1024
 _BULK = 8.5  # standard deviations
 
 
@@ -58,20 +60,15 @@ def label_moments(channel: Sampled, omega: Tensor, V: Tensor) -> tuple[Tensor, T
     if channel.k > 1:
         return _sampled_moments(channel, omega, V)
     omega, V = torch.broadcast_tensors(omega, V)
-    centre, deviation = (t.double().cpu().reshape(-1, 1, 1) for t in (omega, V.sqrt()))
+    centre, deviation = (t.double().cpu().reshape(-1, 1) for t in (omega, V.sqrt()))
     limit = float((centre.abs() + _BULK * deviation).max()) + 1e-6
     table = _moments_given_z(
         channel, torch.linspace(-limit, limit, _TABLE_SIZE, dtype=centre.dtype, device="cpu")
     )
 
-    cuts = constant((-math.inf, *channel.kinks, math.inf), centre)[:, None]
-    edges = ((cuts - centre) / deviation.clamp(min=1e-150)).clamp(-_BULK, _BULK)
-    nodes, weights = gauss_legendre(40, centre)
-    t = torch.lerp(edges[:, :-1], edges[:, 1:], nodes)
-    posterior = (edges.diff(dim=1) * weights * torch.exp(-0.5 * t.square())).flatten(1)
-    posterior /= posterior.sum(-1, keepdim=True)
-
-    position = ((centre + deviation * t).flatten(1) / limit + 1) * (_TABLE_SIZE - 1) / 2
+    kinks = (constant(tuple(channel.kinks), centre) - centre) / deviation.clamp(min=1e-150)
+    t, posterior = normal_panels(kinks, (-_BULK, _BULK), _FIELD_NODES)
+    position = ((centre + deviation * t) / limit + 1) * (_TABLE_SIZE - 1) / 2
     cell = position.long().clamp(0, _TABLE_SIZE - 2)
     means, variances = torch.lerp(table[:, cell], table[:, cell + 1], position - cell)
     mean = (posterior * means).sum(-1)
@@ -80,24 +77,16 @@ def label_moments(channel: Sampled, omega: Tensor, V: Tensor) -> tuple[Tensor, T
 
 
 def _moments_given_z(channel: Sampled, z: Tensor) -> Tensor:
-    edges = label_edges(channel, z, torch.zeros_like(z))[..., None]
-    nodes, weights = gauss_legendre(24, z)
-    y = torch.lerp(edges[:, :-1], edges[:, 1:], nodes).flatten(1)
-    log_weights = (edges.diff(dim=1) * weights).flatten(1).log()
-    posterior = (
-        (log_weights + channel.label_log_likelihood(y, z[:, None]))
-        .nan_to_num(-math.inf)
-        .softmax(-1)
-    )
+    y, weights = legendre_panels(label_edges(channel, z, torch.zeros_like(z)), _LABEL_NODES)
+    log_terms = weights.log() + channel.label_log_likelihood(y, z[:, None])
+    posterior = log_terms.nan_to_num(-math.inf).softmax(-1)
     mean = (posterior * y).sum(-1)
     return torch.stack([mean, (posterior * (y - mean[:, None]).square()).sum(-1)])
 
 
 def _sampled_moments(channel: Sampled, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
     """With several units there is no table to make, so average over draws."""
-    with torch.device("cpu"):
-        points = torch.quasirandom.SobolEngine(channel.k, scramble=True, seed=0).draw(1024)
-    normal = torch.special.ndtri(points.clamp(1e-6, 1 - 1e-6)).to(omega)
+    normal = normal_points(channel.k, _SOBOL_POINTS).to(omega)
     omega, factor = torch.broadcast_tensors(omega[..., None, :], torch.linalg.cholesky_ex(V).L.mT)
     source = generator(0, Stream.PROBE, device=omega.device)
     blocks = zip(*(t.reshape(-1, *t.shape[-2:]).split(256) for t in (omega, factor)), strict=True)

@@ -18,7 +18,7 @@ from torch.special import log_ndtr
 
 from torchamp._core.normal import LOG_SQRT_2PI
 from torchamp.channels._evidence import Evidence, sign_of
-from torchamp.channels._vector import in_blocks, mixed, outer, peek
+from torchamp.channels._integrators.blocks import in_blocks, mixed, outer, peek
 
 # How many standard deviations each rule covers, by whether it must be precise.
 _REACH = {True: 7.5, False: 5.5}

@@ -1,4 +1,4 @@
-"""The sign committee's Z_out as tabulated `Factors`. `_counting` has the exact method.
+"""The sign committee's Z_out as tabulated `Factors`. `counting.py` has the exact method.
 
 Write z_l = u_l + w_l + c, with independent standard w_l and a common c of variance tau, which is
 imaginary if tau < 0. Given c, unit l is positive with chance p_l = Phi(u_l + c), and the count of
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchamp.channels._factors import Factors, in_lanes, negligible
+from torchamp.channels._integrators.factors import Factors, in_lanes, negligible
 
 # A factor is constant beyond so many deviations, in any precision.
 _SATURATED = 8.5

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torchamp._core.normal import LOG_SQRT_2PI, cdf, gauss_legendre
 from torchamp._core.tracing import may_ask
-from torchamp.channels._counting import count_evidence
 from torchamp.channels._evidence import Evidence
-from torchamp.channels._vector import Accuracy, mixed, peek, rescaled
+from torchamp.channels._integrators.blocks import Accuracy, mixed, peek, rescaled
+from torchamp.channels._integrators.counting import count_evidence
 
 # The quick formula has absolute accuracy only, so it is not used for events rarer than this.
 _RARE = 1e-7
@@ -59,9 +59,8 @@ def _correlation_term(x: Tensor, turn: Tensor, r: Tensor, precise: bool) -> Tens
 def _quick(x: Tensor, slope: Tensor, r: Tensor, correlation_term: Tensor, both: Tensor) -> Evidence:
     both, (above, below) = both.to(x.dtype), (cdf(x), cdf(-x))
     count = 1 + both
-    z = (above[0] * above[1] + both * below[0] * below[1] + count * correlation_term).clamp(
-        min=1e-12
-    )
+    independent = above[0] * above[1] + both * below[0] * below[1]
+    z = (independent + count * correlation_term).clamp(min=1e-12)
     stretch = (1 - r.square()).rsqrt()
     other = (x.flip(0) - r * x) * stretch  # the other unit's margin, when this one is at zero
     density = torch.exp(-0.5 * x.square() - LOG_SQRT_2PI) / z

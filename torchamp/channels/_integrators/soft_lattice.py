@@ -15,9 +15,9 @@ from torch import Tensor
 from torchamp._core.arguments import Parameter, constant
 from torchamp._core.normal import log_density
 from torchamp._core.tracing import kept, worked_out_once
-from torchamp.channels._activations import Activation
 from torchamp.channels._evidence import Evidence
-from torchamp.channels._vector import from_moments, in_blocks, outer, peek
+from torchamp.channels._integrators.activations import Activation
+from torchamp.channels._integrators.blocks import from_moments, in_blocks, outer, peek
 
 # For each K: the lattice's spacing, in widths of the integrand, and its radius.
 LATTICES = {1: (0.6, 7.5), 2: (0.8, 6.5), 3: (1.3, 5.5), 4: (1.6, 5.0), 5: (1.8, 4.6)}

@@ -1,0 +1,1 @@
+"""Numerical methods for ln Z_out and its derivatives, where a channel has no closed form."""
