@@ -7,7 +7,6 @@ for the same alpha.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from scipy.interpolate import make_interp_spline
 
 from theory._committee.matrix_sides import MatrixSides, Observed, Symmetry
+from theory._core.curves import corrected
 
 
 class Sample(NamedTuple):
@@ -107,7 +107,11 @@ def specialised(sides: MatrixSides, can_recover: bool) -> Curve:
     conjugates = np.expm1(x) / sides.variance
     if sides.symmetry is Symmetry.DIAGONAL:
         return Curve(x, np.stack([_sample(sides, mh, mh) for mh in conjugates]), 2 - sides.k)
-    samples = np.stack([*_balanced(sides, conjugates, 1e-3 if exact else 1e-2)])
+    rows, excess, bias = [], 0.0, 0.0  # the last two change slowly along the curve
+    for across in conjugates:
+        row, excess, bias = _balanced(sides, across, excess, bias, 1e-3 if exact else 1e-2)
+        rows.append(row)
+    samples = np.stack(rows)
     if not exact and sides.channel.labels and len(sides.components[0]) == 1:
         _steady_phi(x, Sample(*samples.swapaxes(0, 1)))
     return Curve(x, samples, 0)
@@ -133,34 +137,37 @@ def _nodes(longest: float, count: int, crowding: float = 2.0) -> np.ndarray:
     return longest * ((np.arange(count) + 0.7) / (count - 0.3)) ** crowding
 
 
-def _balanced(sides: MatrixSides, conjugates: np.ndarray, tolerance: float) -> Iterator[np.ndarray]:
-    """For each conjugate across the sum, solve for the one along it, by Newton's method.
+def _balanced(
+    sides: MatrixSides, across: float, excess: float, bias: float, tolerance: float
+) -> tuple[np.ndarray, float, float]:
+    """The sample whose balance is 0, for this conjugate across the sum.
 
-    A rough rule gives the first guess and the slopes. The last step is applied to the fields.
+    The unknown is ln(along / (across + 1 / variance)). It is `excess` by a rough rule, which also
+    gives the slopes, and `bias` more by the fine one. Both are guesses, and are returned anew.
     """
-    excess = bias = 0.0  # both change slowly along the curve
-    for across in conjugates:
 
-        def sample(excess: float, rough: bool, across: float = across) -> np.ndarray:
-            return _sample(sides, (1 / sides.variance + across) * math.exp(excess), across, rough)
+    def sample(x: float, rough: bool) -> np.ndarray:
+        return _sample(sides, (1 / sides.variance + across) * math.exp(x), across, rough)
 
-        for _ in range(_MOST_STEPS):
-            here = sample(excess, rough=True).mean(-1, keepdims=True)
-            slope = (sample(excess + 0.02, rough=True).mean(-1, keepdims=True) - here) / 0.02
-            slope[-1] = np.maximum(slope[-1], 0.05)
-            step = float(np.clip(-here[-1, 0] / slope[-1, 0], -1, 1))
-            excess += step
-            if abs(step) < 0.05:
-                break
-        for _ in range(_MOST_STEPS):
-            fine = sample(excess + bias, rough=False)
-            steps = -fine[-1] / slope[-1]
-            bias += float(steps.mean().clip(-1, 1))
-            if abs(steps.mean()) < tolerance:
-                break
-        else:
-            raise ArithmeticError("The specialised branch of this model could not be followed.")
-        yield fine + slope * steps
+    def misfits(x: np.ndarray) -> tuple[np.ndarray, tuple[float, np.ndarray]]:
+        fields = sample(excess + x[0], rough=False)
+        return fields[-1:].mean(-1), (x[0], fields)
+
+    for _ in range(_MOST_STEPS):
+        here = sample(excess, rough=True).mean(-1, keepdims=True)
+        slope = (sample(excess + 0.02, rough=True).mean(-1, keepdims=True) - here) / 0.02
+        slope[-1] = np.maximum(slope[-1], 0.05)
+        step = float(np.clip(-here[-1, 0] / slope[-1, 0], -1, 1))
+        excess += step
+        if abs(step) < 0.05:
+            break
+    start, accepted = np.array([bias]), tolerance * slope[-1, 0]
+    found = corrected(misfits, start, lambda _: slope[-1:], accepted, reach=1, calls=_MOST_STEPS)
+    if found is None:
+        raise ArithmeticError("The specialised branch of this model could not be followed.")
+    bias, fields = found
+    steps = -fields[-1] / slope[-1]  # the last one, for each scrambling
+    return fields + slope * steps, excess, bias + steps.mean()
 
 
 def _sample(sides: MatrixSides, along: float, across: float, rough: bool = False) -> np.ndarray:

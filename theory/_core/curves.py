@@ -1,14 +1,57 @@
-"""Cutting a curve of fixed points, strength(t), into branches that are monotone in strength."""
+"""Curves of fixed points: returning to one from a guess, and cutting it at its turns.
 
+A family follows its curve by guessing the next point, and calling `corrected`. Along the curve's
+parameter t, each stretch on which strength(t) is monotone is a branch.
+"""
+
+import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize_scalar, root
 from scipy.optimize.elementwise import find_root
 
 LogStrength = Callable[[np.ndarray], np.ndarray]
+Found = TypeVar("Found")
+
+
+def corrected(
+    misfits: Callable[[np.ndarray], tuple[np.ndarray, Found]],
+    guess: np.ndarray,
+    slopes: Callable[[np.ndarray], np.ndarray],
+    tolerance: float,
+    noise: float = 0.0,
+    *,
+    reach: float,
+    calls: int,
+) -> Found | None:
+    """Solve misfits(x)[0] = 0 near a guess, and return misfits(x)[1] there; None if that fails.
+
+    This is Powell's hybrid method. It asks for `slopes(x)`, d misfits / dx, at the start and after
+    poor steps, and otherwise updates them, so that a step costs one of its `calls`. The first step
+    is no longer than `reach`. Misfits below `noise` are accepted too, once they stop falling.
+    """
+    sizes: list[float] = []
+    found: list[Found] = []
+
+    @functools.cache  # SciPy asks for the first point more than once
+    def at(*step: float) -> np.ndarray:
+        values, outcome = misfits(guess + step)
+        least, size = min(sizes, default=np.inf), np.nan_to_num(np.abs(values).max(), nan=np.inf)
+        sizes.append(size)
+        found.append(outcome)
+        # MINPACK has no tolerance for the misfits, but it stops where they are zero.
+        is_over = size <= tolerance or size == np.inf or (least / 2 < size and least <= noise)
+        return np.zeros_like(values) if is_over else values
+
+    start = np.zeros_like(guess)
+    options = {"xtol": 0, "maxfev": calls, "factor": reach, "diag": np.ones_like(guess)}
+    root(
+        lambda step: at(*step).copy(), start, jac=lambda step: slopes(guess + step), options=options
+    )
+    return found[np.argmin(sizes)] if min(sizes) <= max(tolerance, noise) else None
 
 
 class Segment(NamedTuple):
@@ -24,7 +67,7 @@ class Segment(NamedTuple):
         target = np.log(np.maximum(strength, 1e-300))
         right = np.searchsorted(self.log_strength, target).clip(1, len(self.t) - 1)
         ends = self.t[right - 1], self.t[right]
-        root = find_root(
+        found = find_root(
             lambda t, target: self.function(t) - target,
             (np.minimum(*ends), np.maximum(*ends)),
             args=(target,),
@@ -33,7 +76,7 @@ class Segment(NamedTuple):
         nearer = np.where(
             2 * target < self.log_strength[right - 1] + self.log_strength[right], *ends
         )
-        return np.where(root.success, root.x, nearer)
+        return np.where(found.success, found.x, nearer)
 
 
 def monotone_segments(function: LogStrength, t: np.ndarray, wiggle: float) -> list[Segment]:
@@ -43,7 +86,9 @@ def monotone_segments(function: LogStrength, t: np.ndarray, wiggle: float) -> li
     t, values = t.copy(), values.copy()
     for count, index in enumerate(turns):
         sign = 1 if rises == (count % 2 == 0) else -1
-        t[index], values[index] = _extremum(function, t[index - 1], t[index + 1], sign)
+        t[index], values[index] = extremum(
+            lambda x: function(np.array([x]))[0], t[index - 1], t[index + 1], sign
+        )
 
     segments = []
     for first, last in itertools.pairwise([0, *turns, len(t) - 1]):
@@ -75,9 +120,11 @@ def _turning_points(values: np.ndarray, wiggle: float) -> tuple[list[int], bool]
         rises = not rises
 
 
-def _extremum(function: LogStrength, left: float, right: float, sign: int) -> tuple[float, float]:
-    """A maximum for sign = 1, and a minimum for -1."""
+def extremum(
+    function: Callable[[float], float], left: float, right: float, sign: int
+) -> tuple[float, float]:
+    """The place and the value of a maximum for sign = 1, and of a minimum for -1."""
     found = minimize_scalar(
-        lambda t: -sign * function(np.array([t]))[0], bounds=(left, right), options={"xatol": 1e-7}
+        lambda t: -sign * function(t), bounds=(left, right), options={"xatol": 1e-7}
     )
-    return found.x, -sign * found.fun
+    return found.x, -sign * float(found.fun)

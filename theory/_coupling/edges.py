@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.optimize import minimize_scalar, root
 
+from theory._core.curves import corrected, extremum
 from theory._coupling.chain import Chain
 
 BlockAlphas = Callable[[np.ndarray | float], np.ndarray]
@@ -15,6 +15,8 @@ BlockAlphas = Callable[[np.ndarray | float], np.ndarray]
 _RANGE, _ROUNDS, _POINTS = 30.0, 3, 24
 # Near its end a branch is followed in steps of this much in ln mh.
 _STRIDE, _MOST_STRIDES = 0.02, 100
+# For each point of that branch, as in `corrected`; and the step of a finite difference.
+_TOLERANCE, _NOISE, _REACH, _MOST_CALLS, _DIFFERENCE = 1e-12, 1e-7, 100.0, 200, 1e-7
 # How far, relatively, the tables and the limit on steps may misplace a bracket.
 _SLACK = 0.01
 
@@ -87,19 +89,25 @@ def _turning_point(
 
     NaN if there is none, as when the branch crosses the barrier smoothly.
     """
-    known = {t[front]: np.append(t, alpha)}
+    known, unit = {t[front]: np.append(t, alpha)}, np.eye(len(t) + 1)
 
     def reach(level: float) -> float:
-        def residual(point: np.ndarray) -> np.ndarray:
-            state, alphas = point[:-1], block_alphas(abs(point[-1]))
-            moved = chain.step(np.minimum(state, chain.informed), weights, alphas) - state
-            return np.append(moved, state[front] - level)
+        def misfits(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            states, alphas = points[..., :-1], block_alphas(abs(points[..., -1]))
+            moved = chain.step(np.minimum(states, chain.informed), weights, alphas) - states
+            return np.concatenate([moved, states[..., front, None] - level], -1), points
 
-        found = root(residual, known[min(known, key=lambda other: abs(other - level))], tol=1e-12)
-        if np.abs(found.fun).max() > 1e-7:
+        def slopes(point: np.ndarray) -> np.ndarray:
+            return (misfits(point + _DIFFERENCE * unit)[0] - misfits(point)[0]).T / _DIFFERENCE
+
+        near = known[min(known, key=lambda other: abs(other - level))]
+        found = corrected(
+            misfits, near, slopes, _TOLERANCE, _NOISE, reach=_REACH, calls=_MOST_CALLS
+        )
+        if found is None:
             return math.nan
-        known[level] = found.x
-        return direction * float(found.x[-1])
+        known[level] = found
+        return direction * float(found[-1])
 
     level, stride = t[front], _STRIDE
     if reach(level + stride) < (best := reach(level)):
@@ -110,6 +118,4 @@ def _turning_point(
         level, best = level + stride, further
     if not further <= best:
         return math.nan
-    around = level - _STRIDE, level + _STRIDE
-    peak = minimize_scalar(lambda level: -reach(level), bounds=around, options={"xatol": 1e-6})
-    return -direction * float(peak.fun)
+    return direction * extremum(reach, level - _STRIDE, level + _STRIDE, 1)[1]

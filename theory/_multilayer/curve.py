@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.interpolate import CubicHermiteSpline
 
-from theory._core.curves import Segment, monotone_segments
+from theory._core.curves import Segment, corrected, monotone_segments
 from theory._multilayer.chain import Chain, Point
 
 LARGEST_ALPHA = 1e7
 _TOLERANCE, _ROUGH_TOLERANCE = 1e-10, 1e-4
 # Where rounding keeps Newton's method from that tolerance, this much is still accepted.
 _NOISE, _ROUGH_NOISE = 1e-6, 3e-3
-_MOST_ITERATIONS, _MOST_NODES = 8, 2000
+_MOST_CALLS, _MOST_NODES = 8, 2000
 # A step aims to miss the curve by this much, and is taken back at three times as much.
 _AIMED_MISS = 0.04
 # Branches turn while some layer is half known, with |q| below this, so steps are short there.
@@ -47,31 +47,19 @@ class Node(NamedTuple):
 def solve(
     chain: Chain, u: np.ndarray, slopes: np.ndarray, aim: np.ndarray | tuple[int, float]
 ) -> Point | None:
-    """The point of the curve near u, by Broyden's method from the given slopes.
+    """The point of the curve near u, from the slopes at a point nearby.
 
     `aim` is a direction not to move in; or an index into `Point.values`, and the value to have.
     """
-    depth, best, least = chain.depth, None, math.inf
-    tolerance, noise = (_ROUGH_TOLERANCE, _ROUGH_NOISE) if chain.is_rough else (_TOLERANCE, _NOISE)
-    system = np.vstack([slopes[:depth], slopes[aim[0]] if isinstance(aim, tuple) else aim])
-    step = None
-    for _ in range(_MOST_ITERATIONS):
+
+    def misfits(u: np.ndarray) -> tuple[np.ndarray, Point]:
         point = chain.point(u)
         last = point.values[aim[0]] - aim[1] if isinstance(aim, tuple) else 0.0
-        misfit = np.append(point.values[:depth], last)
-        size = np.abs(misfit).max()
-        is_stalled = size > least / 2 and least <= noise
-        if size < least:
-            best, least = point, size
-        if least <= tolerance or is_stalled or not np.isfinite(size):
-            break
-        if step is not None:
-            system = system + np.outer(misfit, step) / (step @ step)
-        step = -np.linalg.lstsq(system, misfit, rcond=None)[0]
-        if not 0 < np.abs(step).max() < _LONG_STEP:
-            break
-        u = u + step
-    return best if least <= noise else None
+        return np.append(point.values[: chain.depth], last), point
+
+    tolerances = (_ROUGH_TOLERANCE, _ROUGH_NOISE) if chain.is_rough else (_TOLERANCE, _NOISE)
+    system = np.vstack([slopes[: chain.depth], slopes[aim[0]] if isinstance(aim, tuple) else aim])
+    return corrected(misfits, u, lambda _: system, *tolerances, reach=_LONG_STEP, calls=_MOST_CALLS)
 
 
 class Curve:
