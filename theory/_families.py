@@ -1,14 +1,14 @@
 """The one table of families: from a model to its landscape."""
 
-import functools
 import weakref
 from typing import Any
 
 import torchamp as ta
 from theory._bilinear.refusal import no_landscape
 from theory._committee.classes import ClassLandscape, ClassSides
-from theory._committee.landscape import committee_landscape
+from theory._committee.landscape import CommitteeLandscape
 from theory._committee.large import LargeCommittee, large_committee_landscape
+from theory._committee.matrix_sides import MatrixSides
 from theory._core.inputs import as_teacher
 from theory._core.landscape import Landscape
 from theory._coupling.landscape import CoupledLandscape
@@ -39,62 +39,37 @@ def landscape_of(model: Any, teacher: Any = None) -> Landscape:
     return _BUILT[model][1]
 
 
-@functools.singledispatch
 def _build(model: object) -> Landscape:
+    """A subclass comes before its base."""
+    match model:
+        case ta.CoupledGLM():
+            return CoupledLandscape(model, landscape_of(model.uncoupled))
+        case ta.GLM(has_white_inputs=False):
+            return structured_landscape(model, None)
+        case ta.GLM(channel=ta.channels.Argmax() | ta.channels.Softmax()):
+            return ClassLandscape(ClassSides(model))
+        case ta.GLM(unit_count=1):
+            return ScalarLandscape(model)
+        case ta.GLM():
+            return CommitteeLandscape(MatrixSides(model))
+        case LargeCommittee():
+            return large_committee_landscape()
+        case ta.SpikedMatrix() | ta.SpikedWishart() | ta.SpikedTensor():
+            return SpikedLandscape(model)
+        case ta.LDPC():
+            return CodeLandscape(model)
+        case ta.PlantedXORSAT():
+            return XORSATLandscape(model.k)
+        case ta.SparseBlockModel() | ta.PlantedColouring() | ta.PlantedSAT():
+            return planted_landscape(model)
+        case ta.MultiLayer() if model.hidden:
+            return MultiLayerLandscape(model)
+        case ta.MultiLayer():
+            return _build(ta.GLM(model.prior, model.channel))
+        case ta.Dictionary():
+            raise no_landscape(model)
+        case ta.SherringtonKirkpatrick():
+            raise TypeError(
+                "This model has no teacher. Its theory is spin_glass and almeida_thouless."
+            )
     raise TypeError(f"Expected a model such as GLM(prior, channel); {model!r} has no theory here.")
-
-
-@_build.register
-def _(model: ta.GLM) -> Landscape:
-    if not model.has_white_inputs:
-        return structured_landscape(model, None)
-    if isinstance(model.channel, ta.channels.Argmax | ta.channels.Softmax):
-        return ClassLandscape(ClassSides(model), None)
-    return ScalarLandscape(model) if model.unit_count == 1 else committee_landscape(model)
-
-
-@_build.register
-def _(model: ta.CoupledGLM) -> Landscape:
-    return CoupledLandscape(model, landscape_of(model.uncoupled))
-
-
-@_build.register
-def _(model: LargeCommittee) -> Landscape:
-    return large_committee_landscape()
-
-
-@_build.register
-def _(model: ta.SpikedMatrix | ta.SpikedWishart | ta.SpikedTensor) -> Landscape:
-    return SpikedLandscape(model)
-
-
-@_build.register
-def _(model: ta.LDPC) -> Landscape:
-    return CodeLandscape(model)
-
-
-@_build.register
-def _(model: ta.PlantedXORSAT) -> Landscape:
-    return XORSATLandscape(model.k)
-
-
-@_build.register
-def _(model: ta.SparseBlockModel | ta.PlantedColouring | ta.PlantedSAT) -> Landscape:
-    return planted_landscape(model)
-
-
-@_build.register
-def _(model: ta.MultiLayer) -> Landscape:
-    if not model.hidden:
-        return _build(ta.GLM(model.prior, model.channel))
-    return MultiLayerLandscape(model)
-
-
-@_build.register
-def _(model: ta.Dictionary) -> Landscape:
-    raise no_landscape(model)
-
-
-@_build.register
-def _(model: ta.SherringtonKirkpatrick) -> Landscape:
-    raise TypeError("This model has no teacher. Its theory is spin_glass and almeida_thouless.")

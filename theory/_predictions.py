@@ -151,14 +151,14 @@ def fixed_points(model: Any, alpha: Any = None, *, noise: Any = None) -> list[Br
 
 def _on_arc(pooled: Landscape, wanted: Arc, strength: np.ndarray, landscape: Landscape) -> Points:
     """On a scrambling, the arc of the same stability whose ends are closest."""
-    alike = [arc for arc in landscape.arcs_over(strength) if arc.stable == wanted.stable] or [
-        wanted
-    ]
-    if landscape is not pooled:
-        wanted = min(
-            alike, key=lambda a: abs(a.low - wanted.low) + abs(1 / a.high - 1 / wanted.high)
-        )
-    return wanted.at(strength)
+
+    def distance(arc: Arc) -> float:
+        return abs(arc.low - wanted.low) + abs(1 / arc.high - 1 / wanted.high)
+
+    alike = [arc for arc in landscape.arcs_over(strength) if arc.stable == wanted.stable]
+    return (wanted if landscape is pooled else min(alike, key=distance, default=wanted)).at(
+        strength
+    )
 
 
 def _as_strengths(landscape: Landscape, alpha: Any, noise: Any) -> np.ndarray:
@@ -200,11 +200,11 @@ def _fields(
             else landscape.weights @ np.reshape([one[name] for one in each], (len(each), -1))
             for name, value in each[0].items()
         }
-        return {name: shaped(mean, shape) for name, mean in (means | {"alpha": strength}).items()}
+        return shaped(means | {"alpha": strength}, shape)
     points = solve(landscape)
     control = {landscape.control_name: landscape.converted(strength)}
     flat = {**control, "free_entropy": points.free_entropy, **landscape.observables(points)}
-    fields = {name: shaped(values, shape) for name, values in flat.items()}
+    fields = shaped(flat, shape)
     if landscape.scramblings:
         scramblings = [
             _fields(scrambling, strength, shape, solve) for scrambling in landscape.scramblings

@@ -11,7 +11,7 @@ import torch
 from scipy.optimize import brentq
 
 from theory._core.arguments import as_floats
-from theory._core.landscape import Arc, Landscape, Mixture, choose
+from theory._core.landscape import Arc, Landscape, Mixture, choose, split_at_last_jump
 from theory._core.results import THRESHOLD_NAMES, PhaseDiagram, Thresholds
 from theory._families import landscape_of
 
@@ -51,11 +51,9 @@ def thresholds(model: Any) -> Thresholds:
 
 
 def _read_off(landscape: Landscape) -> Thresholds:
-    stable = [arc for arc in landscape.arcs if arc.stable]
-    jumps = [index for index, arc in enumerate(stable) if arc.jump]
     it = algorithmic = spinodal = landscape.recovery
-    if jumps:
-        poor, good = stable[: jumps[-1]], stable[jumps[-1] :]
+    if split := split_at_last_jump(landscape.arcs):
+        poor, good = split
         spinodal, algorithmic = good[0].low, max(arc.high for arc in poor)
         it = _crossing(poor, good, spinodal, algorithmic)
     values = [it, None if algorithmic == math.inf else algorithmic, spinodal, landscape.instability]

@@ -94,20 +94,14 @@ class ClassLandscape(CommitteeLandscape):
     def _perfect(self, alpha: np.ndarray) -> Points:
         """Every difference is known. Weights that are alike in all the classes still are not."""
         sides = self._sides
-        gap = float(sides.components[1].unique().diff().min())
-        found = sides.denoise(sides.matrix(0.0, _RESOLVED / gap**2))
+        found = sides.denoise(sides.matrix(0.0, _RESOLVED / sides.gap**2))
         error = sides.matrix(float(sides.eigenvalues(found.error.mean(0))[0]), 0.0)
         observed = Observed(*(0 * part for part in sides.observe_exactly()))
         return self._constant(error, float(found.information.mean()), observed, alpha)
 
     def _start(self, overlap: Any) -> Tensor:
         """There is no symmetry to break."""
-        sides = self._sides
-        return (
-            sides.rho - sides.variance * sides.identity
-            if overlap is None
-            else super()._start(overlap)
-        )
+        return self._sides.least_overlap if overlap is None else super()._start(overlap)
 
 
 def _ranked(uniform: Tensor, sharpness: float) -> Rule:

@@ -93,8 +93,7 @@ def _specialised_nodes(
     x = _nodes(longest, count)
     if sides.is_discrete:
         # The error falls as exp(-mh gap^2 / 8). Past that, only the channel's noise is left.
-        gap = float(sides.components[1].unique().diff().min())
-        resolved = math.log1p(slowness * (80 if exact else 50) * sides.variance / gap**2)
+        resolved = math.log1p(slowness * (80 if exact else 50) * sides.variance / sides.gap**2)
         x = _nodes(resolved, count, crowding=1.3)
         if not can_recover:
             x = np.concatenate([x, resolved + np.cumsum(0.2 * 1.4 ** np.arange(9))])

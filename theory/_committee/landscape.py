@@ -17,16 +17,11 @@ from theory._committee.matrix_sides import MatrixSides, Observed, Symmetry
 from theory._core.arguments import float64
 from theory._core.curves import monotone_segments
 from theory._core.landscape import Arc, Landscape, Points, arcs_along, split_at
-from torchamp import GLM
 from torchamp._core.gaussian_rules import SCRAMBLINGS
 
 # About what AMP's random start has at N of a few thousand.
 _NUDGE = 1e-3
 _MOST_STEPS = 3000
-
-
-def committee_landscape(model: GLM) -> Landscape:
-    return CommitteeLandscape(MatrixSides(model), None)
 
 
 class CommitteeLandscape(Landscape):
@@ -36,7 +31,7 @@ class CommitteeLandscape(Landscape):
     """
 
     def __init__(
-        self, sides: MatrixSides, pooled: "CommitteeLandscape | None", index: int = 0
+        self, sides: MatrixSides, pooled: "CommitteeLandscape | None" = None, index: int = 0
     ) -> None:
         self._sides, self._pooled, self._index = sides, pooled, index
         self._evolve = functools.lru_cache(maxsize=1)(self._evolve_once)
@@ -53,8 +48,10 @@ class CommitteeLandscape(Landscape):
     def _can_recover(self) -> bool:
         """Whether zero error is a fixed point: discrete weights, and a likelihood that jumps."""
         sides = self._sides
-        if self._pooled is not None or not sides.is_discrete or sides.channel.labels is None:
-            return self._pooled is not None and self._pooled._can_recover
+        if self._pooled is not None:
+            return self._pooled._can_recover
+        if not sides.is_discrete or sides.channel.labels is None:
+            return False
         errors = [share * sides.variance * sides.identity for share in (1e-2, 4e-4)]
         far, near = (sides.observe(sides.rho - V, V, rough=True).fisher.sum() for V in errors)
         return bool(near > 3 * far)
@@ -137,16 +134,15 @@ class CommitteeLandscape(Landscape):
         error = along / sides.k + across * sides.across.numpy()
         label_errors = np.exp(np.stack([sample.log_label_mse, sample.log_misclassification], -1))
         free_entropy = sample.prior_part + alpha * sample.phi
-        return Points(sides.rho.numpy() - error, error, free_entropy, sample.phi, label_errors)
+        return Points(sides.rho.numpy() - error, error, free_entropy, label_errors)
 
     def _constant(
         self, error: Tensor, entropy: float, observed: Observed, alpha: np.ndarray
     ) -> Points:
         """A fixed point whose overlap does not depend on alpha."""
         phi, label_errors = observed.phi.mean(0), observed.label_errors.mean(0)
-        point = _point(self._sides.rho - error, error, phi, phi, label_errors)
-        points = _stacked([point] * len(alpha))
-        return points._replace(free_entropy=alpha * points.phi_out - entropy)
+        points = _stacked([_point(self._sides.rho - error, error, phi, label_errors)] * len(alpha))
+        return points._replace(free_entropy=alpha * float(phi) - entropy)
 
     def _uninformed(self, alpha: np.ndarray) -> Points:
         rho = self._sides.rho
@@ -194,7 +190,7 @@ class CommitteeLandscape(Landscape):
             observed = sides.observe(m, V)
             phi = observed.phi.mean(0)
             free_entropy = 0.5 * (mh * V).sum() - information + alpha * phi
-            trajectory.append(_point(m, V, free_entropy, phi, observed.label_errors.mean(0)))
+            trajectory.append(_point(m, V, free_entropy, observed.label_errors.mean(0)))
             after = torch.linalg.eigvalsh(torch.stack([m, V]))
             if ((after - before).abs() < tolerance * (after + 1e-3 * sides.variance)).all():
                 break
@@ -204,7 +200,7 @@ class CommitteeLandscape(Landscape):
         sides = self._sides
         nudge = _NUDGE * sides.variance * sides.identity
         if overlap is None:
-            return sides.rho - sides.variance * sides.identity + nudge
+            return sides.least_overlap + nudge
         m = float64(np.asarray(overlap, dtype=float))
         m = self._checked(m * sides.identity if m.dim() == 0 else m, single=True)
         return m + nudge @ sides.across if sides.eigenvalues(m)[1] < 1e-12 * sides.variance else m
@@ -251,8 +247,8 @@ class CommitteeLandscape(Landscape):
                 pairs = zip(sides.eigenvalues(error), sides.eigenvalues(V), strict=True)
                 return np.array([math.log(found / wanted) for found, wanted in pairs])
 
-            guess = np.log1p(
-                np.minimum(torch.stack(sides.eigenvalues(mh)).numpy() * sides.variance, 5)
+            guess = (
+                (torch.stack(sides.eigenvalues(mh)) * sides.variance).clamp(max=5).log1p().numpy()
             )
             mh = conjugate(least_squares(mismatch, guess + 1e-6, bounds=(0, 20), xtol=1e-6).x)
         prior_part = 0.5 * (mh * V).sum() - sides.denoise(mh).information.mean()

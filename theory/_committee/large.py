@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from theory._core.arguments import as_number
+from theory._core.arguments import as_array_in, as_overlap
 from theory._core.channel_side import ChannelSide
 from theory._core.curves import monotone_segments
 from theory._core.label_averages import LabelAverages
@@ -51,21 +51,19 @@ class _LargeLandscape(Landscape):
         self.arcs = [plateau, *specialised]
 
     def evolve(self, alpha: float, steps: int, overlap: Any) -> Points:
-        q = 1e-3 if overlap is None else as_number("overlap", overlap, "[0, 1]")
+        q = 1e-3 if overlap is None else as_overlap(overlap)
         conjugates = [np.array(q / max(1 - q, 1e-20))]
         for _ in range(steps):
             conjugates.append(alpha * self._gain(conjugates[-1]))
         return self._points(np.full(steps, alpha), np.array(conjugates[1:]))
 
     def potential(self, alpha: float, overlap: np.ndarray) -> np.ndarray:
-        if ((overlap < 0) | (overlap >= 1)).any():
-            raise ValueError("overlap must lie in [0, 1).")
+        as_array_in("overlap", overlap, "[0, 1)")
         return self._points(np.array(alpha), overlap / (1 - overlap)).free_entropy
 
     def observables(self, points: Points) -> dict[str, Any]:
         unknown = _unknown_share(points.error)
-        label_mse, wrong = self._sign.averages.label_errors(1 - unknown, unknown)
-        return points.observables(label_mse, wrong)
+        return points.observables(*self._sign.averages.label_errors(1 - unknown, unknown))
 
     def _gain(self, qh: np.ndarray) -> np.ndarray:
         """2 d Phi_out / d q."""
@@ -81,9 +79,7 @@ class _LargeLandscape(Landscape):
         q, error = qh / (1 + qh), 1 / (1 + qh)
         unknown = _unknown_share(error)
         phi = self._sign(1 - unknown, np.log(unknown)).phi
-        return Points(
-            q, error, 0.5 * (q - np.log1p(qh)) + alpha * phi, phi, np.empty((*q.shape, 0))
-        )
+        return Points(q, error, 0.5 * (q - np.log1p(qh)) + alpha * phi)
 
 
 def _unknown_share(error: np.ndarray) -> np.ndarray:

@@ -72,6 +72,7 @@ class MatrixSides:
         self.across = self.identity - 1 / self.k
         mean, self.variance = (float(moment) for moment in self.prior.mean_and_variance())
         self.rho = self.variance * self.identity + mean**2
+        self.least_overlap = self.rho - self.variance * self.identity  # that of the prior's mean
         self.components = model.prior.gaussian_components()
         self.is_discrete = not self.components[2].any()
         self.symmetry = self._symmetry()
@@ -80,6 +81,11 @@ class MatrixSides:
     def has_fixed_rule(self) -> bool:
         """For the channel, in the place of Sobol points."""
         return self.k == 2 and self.channel.labels is not None
+
+    @property
+    def gap(self) -> float:
+        """The least distance between two values of a discrete prior."""
+        return float(self.components[1].unique().diff().min())
 
     def visible_error(self, V: Tensor) -> Tensor:
         """The part of the error that labels can remove, summed over the units."""

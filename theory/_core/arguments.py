@@ -23,16 +23,27 @@ def as_array(name: str, values: Any) -> np.ndarray:
     return np.array(as_floats(name, array.ravel())).reshape(array.shape)
 
 
-def as_alphas(alpha: Any) -> np.ndarray:
-    alphas = as_array("alpha", alpha)
-    as_number("alpha", alphas.min(), "[0, inf)", "It is M / N.")
-    return alphas
+def as_array_in(name: str, values: Any, interval: str, hint: str = "") -> np.ndarray:
+    """Check that every entry lies in an interval written as in maths, such as "[0, 1)"."""
+    array = as_array(name, values)
+    for end in array.min(), array.max():
+        as_number(name, end, interval, hint)
+    return array
 
 
-def as_noises(noise: Any) -> np.ndarray:
-    noises = as_array("noise", noise)
-    as_number("noise", noises.min(), "(0, inf)", "It is a variance.")
-    return noises
+def as_alphas(alpha: Any, interval: str = "[0, inf)") -> np.ndarray:
+    return as_array_in("alpha", alpha, interval, "It is M / N.")
+
+
+def as_overlaps(overlap: Any, rho: float = 1.0) -> np.ndarray:
+    """From ignorance up to certainty, where it is rho = E x^2, give or take its rounding."""
+    values = as_array("overlap", overlap)
+    values = np.where(values <= rho * (1 + 1e-9), np.minimum(values, rho), values)
+    return as_array_in("overlap", values, f"[0, {rho}]", "That is from 0 to E x^2.")
+
+
+def as_overlap(overlap: Any, rho: float = 1.0) -> float:
+    return float(as_overlaps(as_float("overlap", overlap), rho))
 
 
 def as_glm(model: object) -> GLM:

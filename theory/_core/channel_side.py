@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from theory._core.arguments import float64
 from theory._core.interpolant import Interpolant
 from theory._core.label_averages import LabelAverages
 
@@ -28,8 +29,8 @@ class ChannelSide:
     """
 
     def __init__(self, averages: LabelAverages, rho: float) -> None:
-        self.averages, self._rho, channel = averages, rho, averages.channel
-        m = torch.tensor([0.0, 0.9 * rho], dtype=torch.float64, device="cpu")
+        self.averages, self.rho, channel = averages, rho, averages.channel
+        m = float64([0.0, 0.9 * rho])
         first, later = self.averages.fisher_and_entropy(m, rho - m)[0].tolist()
         if later * rho < 1e-20:
             raise ValueError(
@@ -48,23 +49,23 @@ class ChannelSide:
 
     def __call__(self, m: np.ndarray, log_V: np.ndarray) -> Observed:
         """V = rho - m comes separately, since either may be too small to recover from the other."""
-        x = log_V - math.log(self._rho)
+        x = log_V - math.log(self.rho)
         log_fisher, phi = self._table(x)
         # Beyond the table, follow the power law, and integrate d Phi / d V = -E g^2 / 2.
         depth, p = np.maximum(self._table.start - x, 0), self.exponent
-        scale = 0.5 * self._rho * np.exp(np.where(depth > 0, log_fisher + self._table.start, 0))
+        scale = 0.5 * self.rho * np.exp(np.where(depth > 0, log_fisher + self._table.start, 0))
         phi = phi + scale * (depth if p == 1 else np.expm1((p - 1) * depth) / (p - 1))
         if p > 0:
             log_fisher = log_fisher + p * depth
         if self.is_blind:
             with np.errstate(divide="ignore"):
-                log_fisher = log_fisher + np.log(m / self._rho)
+                log_fisher = log_fisher + np.log(m / self.rho)
         return Observed(log_fisher, phi)
 
     def _tabulate(self, x: np.ndarray) -> np.ndarray:
         """At x = ln(V / rho). The zero of a blind channel at m = 0 is divided out."""
         known, unknown = torch.from_numpy(-np.expm1(x)), torch.from_numpy(np.exp(x))
-        fisher, phi = self.averages.fisher_and_entropy(self._rho * known, self._rho * unknown)
+        fisher, phi = self.averages.fisher_and_entropy(self.rho * known, self.rho * unknown)
         if self.is_blind:
             fisher = fisher / known
         return torch.stack([fisher.clamp(min=1e-300).log(), phi]).numpy()

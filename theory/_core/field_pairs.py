@@ -7,13 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from theory._core.arguments import float64
-from theory._core.quadrature import LOG_SQRT_2PI, both_sides, integrate
-from torchamp.channels import Abs, Channel, Linear, ReLU
+from theory._core.label_averages import ROUGH_TOLERANCE, is_rough, sums_over_labels
+from theory._core.quadrature import around, both_sides, normal_average
+from torchamp.channels import Channel, Linear
 
-_BULK = 8.5  # standard deviations
 _NEGLIGIBLE = 1e-24
-_IMPOSSIBLE = -700.0  # ln P
 
 # Of the label, the student's field, the teacher's score given that, and the problem's index.
 Terms = Callable[[Tensor, Tensor, Tensor, Tensor], list[Tensor]]
@@ -42,21 +40,16 @@ class FieldPairs(NamedTuple):
         `bends`, (problems, any), are values of the student's field at which it changes quickly.
         """
 
-        def integrand(v: Tensor, owner: Tensor) -> Tensor:
+        def given_v(v: Tensor, owner: Tensor) -> Tensor:
             norm, along, unknown, offset, shift = (part[owner, None] for part in self)
-            density = torch.exp(-0.5 * v.square() - LOG_SQRT_2PI)
-            return density * function(offset + norm * v, shift + along * v, unknown, owner)
+            return function(offset + norm * v, shift + along * v, unknown, owner)
 
-        kinks = around(channel.kinks, self.unknown, self.along)
-        features = [
-            (values - centre[:, None]) / torch.where(slope == 0, 1e-100, slope)[:, None]
-            for values, centre, slope in (
-                (kinks, self.shift, self.along),
-                (bends, self.offset, self.norm),
-            )
-        ]
-        edges = torch.cat([both_sides(3.5, _BULK).expand(len(kinks), -1), *features], -1)
-        return integrate(integrand, edges.clamp(-_BULK, _BULK), tolerance_for(channel), _NEGLIGIBLE)
+        def in_v(values: Tensor, centre: Tensor, slope: Tensor) -> Tensor:
+            return (values - centre[:, None]) / torch.where(slope == 0, 1e-100, slope)[:, None]
+
+        kinks = in_v(around(channel.kinks, self.unknown, self.along), self.shift, self.along)
+        features = torch.cat([kinks, in_v(bends, self.offset, self.norm)], -1)
+        return normal_average(given_v, features, tolerance_for(channel), _NEGLIGIBLE)
 
     def over_labels(
         self,
@@ -71,38 +64,23 @@ class FieldPairs(NamedTuple):
             problems = owner.repeat_interleave(omega.shape[-1])
             field, mean, V = (part.expand_as(omega).reshape(-1, 1) for part in (omega, mean, V))
 
-            def weighted(y: Tensor, rows: Tensor | slice) -> Tensor:
-                log_z, g, _ = channel.log_partition_and_score(y, mean[rows], V[rows])
-                parts = [torch.ones_like(log_z), *terms(y, field[rows], g, problems[rows])]
-                stacked = torch.stack(torch.broadcast_tensors(*parts))
-                return torch.where(log_z > _IMPOSSIBLE, log_z.exp() * stacked, 0)
+            def of_label(y: Tensor, rows: Tensor, _: Tensor, g: Tensor, __: Tensor) -> list[Tensor]:
+                return terms(y, field[rows], g, problems[rows])
 
-            listed = channel.labels or channel.label_atoms
-            sums = weighted(float64(listed), slice(None)).sum(-1) if listed else 0
-            if channel.labels is None:
-                edges = channel.predictive_edges(mean, V)
-                if label_bends is not None:
-                    more = label_bends(field, problems).clamp(*edges.aminmax(dim=-1, keepdim=True))
-                    edges = torch.cat([edges, more], -1)
-                sums = sums + integrate(weighted, edges, tolerance_for(channel), _NEGLIGIBLE)
-            assert isinstance(sums, Tensor)
-            return (sums[1:] / sums[0]).view(-1, *omega.shape)  # a likelihood may omit a factor
+            def edges(mean: Tensor, V: Tensor) -> Tensor:
+                own = channel.predictive_edges(mean, V)
+                more = own[:, :0] if label_bends is None else label_bends(field, problems)
+                return torch.cat([own, more.clamp(*own.aminmax(dim=-1, keepdim=True))], -1)
+
+            rule = edges, tolerance_for(channel), _NEGLIGIBLE
+            return sums_over_labels(channel, of_label, mean, V, *rule)[1].view(-1, *omega.shape)
 
         return self.over_field(channel, given_fields, bends)
 
 
 def tolerance_for(channel: Channel) -> float:
-    """Of a panel, whose error is then about the square. A user's own may nest three integrals."""
-    is_rough = channel.labels is None and not isinstance(channel, Linear | Abs | ReLU)
-    return 3e-3 if is_rough else 1e-5
-
-
-def around(kinks: tuple[float, ...], variance: Tensor, spread: Tensor) -> Tensor:
-    """Edges about each kink, from its own width up to the spread of the field."""
-    widest = float((spread.abs() * variance.rsqrt()).max().clamp(min=1))
-    decades = (9 * 10.0**j for j in range(max(math.ceil(math.log10(widest)), 1)))
-    offsets = variance.sqrt()[:, None, None] * both_sides(3, *decades)
-    return (float64(kinks)[:, None] + offsets).flatten(1)
+    """Of a panel, whose error is then about the square."""
+    return ROUGH_TOLERANCE if is_rough(channel) else 1e-5
 
 
 class LinearPart(NamedTuple):

@@ -1,6 +1,5 @@
 """Averages over a channel: omega ~ N(0, m) is known, z ~ N(omega, V), and y ~ P_out(. | z)."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -8,12 +7,44 @@ import torch
 from torch import Tensor
 
 from theory._core.arguments import float64
-from theory._core.quadrature import LOG_SQRT_2PI, both_sides, integrate
+from theory._core.quadrature import around, integrate, normal_average
 from torchamp.channels import Abs, Channel, Linear, ReLU
 
-_BULK = 8.5  # standard deviations
 # Where an even channel's g vanishes, only its rounding is left, and that cannot be resolved.
 _NEGLIGIBLE = 1e-20
+_IMPOSSIBLE = -700.0  # ln P
+ROUGH_TOLERANCE = 3e-3
+
+
+def is_rough(channel: Channel) -> bool:
+    """A user's continuous channel nests three integrals, and so settles for fewer digits."""
+    return channel.labels is None and not isinstance(channel, Linear | Abs | ReLU)
+
+
+def sums_over_labels(
+    channel: Channel,
+    terms: Callable[..., list[Tensor]],
+    omega: Tensor,
+    V: Tensor,
+    edges: Callable[[Tensor, Tensor], Tensor],
+    tolerance: float,
+    negligible: float,
+) -> tuple[Tensor, Tensor]:
+    """The total of Z_out over y, and the mean of each of `terms(y, rows, ln Z_out, g, dg)`.
+
+    omega and V are (rows, 1). Continuous labels are integrated between `edges(omega, V)`.
+    """
+
+    def weighted(y: Tensor, rows: Tensor | slice) -> Tensor:
+        log_z, g, dg = channel.log_partition_and_score(y, omega[rows], V[rows])
+        parts = torch.broadcast_tensors(torch.ones_like(log_z), *terms(y, rows, log_z, g, dg))
+        return torch.where(log_z > _IMPOSSIBLE, log_z.exp() * torch.stack(parts), 0)
+
+    listed = channel.labels or channel.label_atoms
+    sums = weighted(float64(listed), slice(None)).sum(-1) if listed else float64(0)
+    if channel.labels is None:
+        sums = sums + integrate(weighted, edges(omega, V), tolerance, negligible)
+    return sums[0], sums[1:] / sums[0]  # a likelihood may omit a constant factor
 
 
 class LabelAverages:
@@ -22,9 +53,8 @@ class LabelAverages:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._is_even = channel.is_sign_symmetric()
-        # A user's continuous channel nests three integrals, and settles for fewer digits.
-        self.is_rough = channel.labels is None and not isinstance(channel, Linear | Abs | ReLU)
-        self._tolerance = 3e-3 if self.is_rough else 1e-6
+        self.is_rough = is_rough(channel)
+        self._tolerance = ROUGH_TOLERANCE if self.is_rough else 1e-6
         self._log_mass: float | None = None
 
     def over_field(
@@ -37,22 +67,15 @@ class LabelAverages:
         """E function(omega, V), with one column for each pair (m, V)."""
         if isinstance(self.channel, Linear):  # only y - omega matters
             return function(torch.zeros_like(m)[:, None], V[:, None])[..., 0]
-        deviation = m.clamp(min=1e-40).sqrt()[:, None]
-
-        def integrand(v: Tensor, owner: Tensor) -> Tensor:
-            density = torch.exp(-0.5 * v.square() - LOG_SQRT_2PI)
-            return density * function(deviation[owner] * v, V[owner, None])
-
-        # Around a kink there may be structure at any scale from sqrt(V) up to that of omega.
-        decades = math.ceil(float((deviation[:, 0] * V.rsqrt()).max().clamp(min=1).log10()))
-        offsets = V.sqrt()[:, None] * both_sides(3, *(9 * 10.0**j for j in range(decades)))
-        near_kinks = float64(self.channel.kinks)[:, None] + offsets[:, None]
-        bulk = (both_sides(3.5, _BULK) if self.is_rough else both_sides(2.5, 5, _BULK)).expand(
-            len(m), -1
+        deviation = m.clamp(min=1e-40).sqrt()
+        return normal_average(
+            lambda v, owner: function(deviation[owner, None] * v, V[owner, None]),
+            around(self.channel.kinks, V, deviation) / deviation[:, None],
+            self._tolerance,
+            negligible,
+            bulk=(3.5,) if self.is_rough else (2.5, 5),
+            is_even=self._is_even,
         )
-        edges = torch.cat([bulk, near_kinks.flatten(1) / deviation], -1)
-        edges = edges.clamp(0 if self._is_even else -_BULK, _BULK)
-        return (1 + self._is_even) * integrate(integrand, edges, self._tolerance, negligible)
 
     def over_labels(
         self, terms: Callable[[Tensor, Tensor, Tensor], list[Tensor]], omega: Tensor, V: Tensor
@@ -61,23 +84,11 @@ class LabelAverages:
 
         The terms should have no units, so that one size is negligible for all.
         """
-        channel, shape = self.channel, omega.shape
-        omega, V = omega.reshape(-1, 1), V.expand(shape).reshape(-1, 1)
-
-        def weighted(y: Tensor, owner: Tensor | slice) -> Tensor:
-            log_z, g, dg = channel.log_partition_and_score(y, omega[owner], V[owner])
-            possible = log_z > -700
-            evidence = (torch.where(possible, part, 0) for part in (log_z, g, dg))
-            return log_z.exp() * torch.stack([torch.ones_like(log_z), *terms(*evidence)])
-
-        if channel.labels is not None:
-            sums = weighted(float64(channel.labels), slice(None)).sum(-1)
-            return sums[1:].view(-1, *shape)
-        sums = integrate(weighted, self._label_edges(omega, V), self._tolerance, _NEGLIGIBLE)
-        if channel.label_atoms:
-            sums += weighted(float64(channel.label_atoms), slice(None)).sum(-1)
-        self._check_mass(sums[0])
-        return (sums[1:] / sums[0]).view(-1, *shape)
+        rows = omega.reshape(-1, 1), V.expand_as(omega).reshape(-1, 1)
+        rule = self._label_edges, self._tolerance, _NEGLIGIBLE
+        mass, means = sums_over_labels(self.channel, lambda y, _, *of: terms(*of), *rows, *rule)
+        self._check_mass(mass)
+        return means.view(-1, *omega.shape)
 
     def fisher_and_entropy(self, m: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
         """E g^2, which is 2 Phi_out'(m), and Phi_out(m) = E ln Z_out."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from theory._core.arguments import as_alphas, as_noises
+from theory._core.arguments import as_array_in
 from theory._core.curves import Segment
 from theory._core.results import Prediction, standard_error
 
@@ -19,8 +19,7 @@ class Points(NamedTuple):
     overlap: np.ndarray
     error: np.ndarray  # rho - overlap
     free_entropy: np.ndarray
-    phi_out: np.ndarray  # at a fixed point, d free_entropy / d strength
-    label_errors: np.ndarray  # (points, 2) if they come for free, or else (points, 0)
+    label_errors: Any = None  # (points, columns), where they come for free
 
     def observables(self, label_mse: Any, misclassification: Any) -> dict[str, Any]:
         return {
@@ -63,6 +62,7 @@ class Landscape(abc.ABC):
     """
 
     control_name, control_helps = "alpha", True  # as in the model
+    control_range = "[0, inf)"
     scramblings: Sequence["Landscape"] = ()
     arcs: list[Arc]
     has_thresholds = True
@@ -75,7 +75,10 @@ class Landscape(abc.ABC):
 
     def checked(self, control: Any) -> np.ndarray:
         """A user's values of the control parameter, as an array."""
-        return as_alphas(control) if self.control_name == "alpha" else as_noises(control)
+        hint = (
+            "It is M / N." if self.control_name == "alpha" else "It is as in the model's `sample`."
+        )
+        return as_array_in(self.control_name, control, self.control_range, hint)
 
     def threshold_at(self, strength: float) -> float | None:
         """How a transition at this strength is reported."""
@@ -159,6 +162,13 @@ def split_at(instability: float | None, arc: Arc) -> list[Arc]:
     return [rest] if instability <= arc.low else [dataclasses.replace(arc, high=instability), rest]
 
 
+def split_at_last_jump(arcs: Sequence[Arc]) -> tuple[list[Arc], list[Arc]] | None:
+    """The stable arcs before the last jump, and those from it on. None if there is no jump."""
+    stable = [arc for arc in arcs if arc.stable]
+    jumps = [index for index, arc in enumerate(stable) if arc.jump]
+    return (stable[: jumps[-1]], stable[jumps[-1] :]) if jumps else None
+
+
 def choose(arcs: Sequence[Arc], strength: np.ndarray, *, best: bool) -> Points:
     """At each strength, the stable arc with the highest free entropy, or else the first."""
     chosen: Points | None = None
@@ -169,10 +179,12 @@ def choose(arcs: Sequence[Arc], strength: np.ndarray, *, best: bool) -> Points:
             continue
         points = arc.at(strength[where])
         if chosen is None:
-            chosen = Points(*(np.zeros((len(strength), *field.shape[1:])) for field in points))
+            shapes = (field.shape[1:] for field in points if field is not None)
+            chosen = Points(*(np.zeros((len(strength), *shape)) for shape in shapes))
         better = ~taken[where] | (points.free_entropy > chosen.free_entropy[where])
         for field, values in zip(chosen, points, strict=True):
-            field[where[better]] = values[better]
+            if field is not None:
+                field[where[better]] = values[better]
         taken[where] = True
     if chosen is None or not taken.all():
         raise ValueError(

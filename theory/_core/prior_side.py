@@ -8,6 +8,7 @@ import torch
 from scipy.optimize.elementwise import find_root
 from torch import Tensor
 
+from theory._core.arguments import float64
 from theory._core.interpolant import Interpolant
 from theory._core.quadrature import both_sides, integrate
 from torchamp.priors import Prior
@@ -42,9 +43,7 @@ class PriorSide:
         self.mean, self.variance = (float(moment) for moment in prior.mean_and_variance())
         self.mean *= not prior.has_zero_mean()  # rounding would swamp a small overlap
         self.rho = self.mean**2 + self.variance
-        self._centres, self._spreads = torch.tensor(
-            prior.quadrature_landmarks(), dtype=torch.float64, device="cpu"
-        ).T
+        self._centres, self._spreads = float64(prior.quadrature_landmarks()).T
         self.is_discrete = not self._spreads.any()
         if self.is_discrete:
             self._gap = self._smallest_gap()
@@ -66,10 +65,8 @@ class PriorSide:
         """The values of ln mh along which to trace fixed points."""
         first = min(_FINE_FROM, -_LEAD - math.ceil(math.log(self._rarity)))
         fine = np.arange(first, _FINE_FROM - _FINE_STEP / 2, _FINE_STEP)
-        below, above = (
-            LOG_PRECISIONS[first > LOG_PRECISIONS],
-            LOG_PRECISIONS[LOG_PRECISIONS >= _FINE_FROM],
-        )
+        below = LOG_PRECISIONS[first > LOG_PRECISIONS]
+        above = LOG_PRECISIONS[LOG_PRECISIONS >= _FINE_FROM]
         return np.concatenate([below, fine, above]) - math.log(self.variance)
 
     def __call__(self, mh: np.ndarray) -> Denoised:
@@ -99,9 +96,8 @@ class PriorSide:
             log_gain = log_gain + (mh - inside) * self._gap**2 / 8
         else:
             # The error now falls as 1 / mh, and d information / d mh is half the error.
-            information = information + 0.5 * np.exp(-log_gain) * np.log(
-                np.maximum(mh / self._largest, 1)
-            )
+            beyond = np.log(np.maximum(mh / self._largest, 1))
+            information = information + 0.5 * np.exp(-log_gain) * beyond
         with np.errstate(divide="ignore"):
             log_odds = np.log(mh * self.variance) + log_gain
         learned = self.variance * np.exp(-np.logaddexp(0, -log_odds))
@@ -128,19 +124,18 @@ class PriorSide:
         """
         return 0.5 * np.exp(x) / (1 + np.exp(self._table(x)) * np.expm1(x) / self._rarity)
 
+    def _terms(self, mh: Tensor, r: Tensor, owner: Tensor) -> Tensor:
+        """The density of r, alone and times the two quantities of `_averages`."""
+        A = mh[owner, None]
+        mean, variance = self._prior.denoise(A, A * r)
+        density = self._prior.log_noisy_density(A, A * r).clamp(min=-1e4).exp()
+        return density * torch.stack([torch.ones_like(r), variance, (mean - self.mean).square()])
+
     def _averages(self, mh: Tensor) -> tuple[Tensor, Tensor]:
         """The error, and the variance of the estimate."""
-
-        def integrand(r: Tensor, owner: Tensor) -> Tensor:
-            A = mh[owner, None]
-            mean, variance = self._prior.denoise(A, A * r)
-            log_density = self._prior.log_noisy_density(A, A * r).clamp(min=-1e4)
-            terms = [torch.ones_like(r), variance, (mean - self.mean).square()]
-            return log_density.exp() * torch.stack(terms)
-
         deviations = (self._spreads + 1 / mh[:, None]).sqrt()
         edges = (self._centres[:, None] + deviations[..., None] * _OFFSETS).flatten(1)
-        mass, mse, learned = integrate(integrand, edges, 1e-6)
+        mass, mse, learned = integrate(lambda r, owner: self._terms(mh, r, owner), edges, 1e-6)
         if (mass - 1).abs().max() > 1e-5:
             raise ValueError(
                 f"Averages over {self._prior} miss part of its mass. Its log_partition must be "

@@ -4,6 +4,7 @@ SciPy's adaptive rules share one subdivision among all the integrands of a call.
 kinks in other places, so the panels of all integrals go into one flat list.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,10 +12,9 @@ import torch
 from torch import Tensor
 
 from theory._core.arguments import float64
-from torchamp._core.normal import LOG_SQRT_2PI, gauss_legendre, log_density
+from torchamp._core.normal import LOG_SQRT_2PI, gauss_legendre
 
-__all__ = ["LOG_SQRT_2PI", "both_sides", "gauss_legendre", "integrate", "log_density"]
-
+_BULK = 8.5  # the reach of an average over a normal number
 _ORDER = 16
 _NODES, _WEIGHTS = gauss_legendre(_ORDER, float64(0))
 # Maps values at the nodes to the mean and to the two highest Legendre coefficients.
@@ -79,8 +79,36 @@ def integrate(
     return total
 
 
+def normal_average(
+    function: Callable[[Tensor, Tensor], Tensor],
+    features: Tensor,
+    tolerance: float,
+    negligible: float,
+    *,
+    bulk: tuple[float, ...] = (3.5,),
+    is_even: bool = False,
+) -> Tensor:
+    """E function(v, owner) for v ~ N(0, 1), by `integrate`.
+
+    Panels end at each integral's `features`, and at the distances from zero in `bulk`.
+    """
+
+    def integrand(v: Tensor, owner: Tensor) -> Tensor:
+        return torch.exp(-0.5 * v.square() - LOG_SQRT_2PI) * function(v, owner)
+
+    edges = torch.cat([both_sides(*bulk, _BULK).expand(len(features), -1), features], -1)
+    edges = edges.clamp(0 if is_even else -_BULK, _BULK)
+    return (1 + is_even) * integrate(integrand, edges, tolerance, negligible)
+
+
+def around(kinks: tuple[float, ...], variance: Tensor, spread: Tensor) -> Tensor:
+    """Edges about each kink, at every scale from sqrt(variance) up to the spread of the field."""
+    widest = float((spread.abs() * variance.rsqrt()).max().clamp(min=1))
+    decades = (9 * 10.0**j for j in range(max(math.ceil(math.log10(widest)), 1)))
+    offsets = variance.sqrt()[:, None, None] * both_sides(3, *decades)
+    return (float64(kinks)[:, None] + offsets).flatten(1)
+
+
 def both_sides(*distances: float) -> Tensor:
     """Zero, and each distance with either sign."""
-    return torch.tensor(
-        [0.0, *distances, *(-d for d in distances)], dtype=torch.float64, device="cpu"
-    )
+    return float64([0.0, *distances, *(-d for d in distances)])

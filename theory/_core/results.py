@@ -84,12 +84,14 @@ class StudentPrediction:
     steps: Any = None
 
 
-def shaped(values: Any, shape: tuple[int, ...]) -> Any:
-    """Values listed along their first axis, in the shape of the alpha that was asked for."""
-    if values is None:
-        return None
-    values = np.reshape(values, (*shape, *np.shape(values)[1:]))
-    return values if values.ndim else float(values)
+def shaped(fields: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    """Each field, listed along its first axis, in the shape of the alpha that was asked for."""
+
+    def one(values: Any) -> Any:
+        values = np.reshape(values, (*shape, *np.shape(values)[1:]))
+        return values if values.ndim else float(values)
+
+    return {name: None if values is None else one(values) for name, values in fields.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

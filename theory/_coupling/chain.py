@@ -101,15 +101,13 @@ class Chain:
 
         return advance(settle(advance, t, lambda _: 2.0, _SETTLED)[0], np.arange(len(t)))
 
-    def free_entropy(
-        self, t: np.ndarray, weights: np.ndarray, alphas: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The mean over blocks of mh mse / 2 - information + alpha Phi_out; and Phi_out itself."""
+    def free_entropy(self, t: np.ndarray, weights: np.ndarray, alphas: np.ndarray) -> np.ndarray:
+        """The mean over blocks of mh mse / 2 - information + alpha Phi_out."""
         mh = np.exp(t)
         _, log_mse, information = self.prior(mh)
         log_V = self._log_V(np.exp(log_mse), weights)
         phi = self.channel(self.rho - np.exp(log_V), log_V).phi
-        return (0.5 * mh * np.exp(log_mse) - information + alphas * phi).mean(-1), phi
+        return (0.5 * mh * np.exp(log_mse) - information + alphas * phi).mean(-1)
 
     def _log_V(self, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(_times(errors, weights.mT), self._least_V))

@@ -94,11 +94,8 @@ def coupled_design(
         if found := trial.safest(designs, least, most):
             best, score = found[0], found[1] / math.sqrt(length)
     if best is None:
-        remedies = [
-            "a larger alpha",
-            "more steps=",
-            *["dtype=torch.float64"] * (dtype.itemsize < 8),
-        ]
+        remedies = ["a larger alpha", "more steps="]
+        remedies += ["dtype=torch.float64"] * (dtype != torch.float64)
         remedies += [f"leaving out {' and '.join(given)}"] * bool(given)
         raise ValueError(
             f"No design of up to {blocks or _BLOCKS[-1]} blocks gets through in {steps} steps at "

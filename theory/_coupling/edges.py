@@ -8,10 +8,11 @@ import numpy as np
 
 from theory._core.curves import corrected, extremum
 from theory._coupling.chain import Chain
+from theory._coupling.jump import Jump
 
 BlockAlphas = Callable[[np.ndarray | float], np.ndarray]
 
-# The search narrows a range of this ratio either side of its guess, in rounds of so many alphas.
+# The search narrows a range of this ratio about the uncoupled jump, in rounds of so many alphas.
 _RANGE, _ROUNDS, _POINTS = 30.0, 3, 24
 # Near its end a branch is followed in steps of this much in ln mh.
 _STRIDE, _MOST_STRIDES = 0.02, 100
@@ -27,24 +28,18 @@ def most_steps(blocks: int) -> int:
 
 
 def branch_end(
-    chain: Chain,
-    weights: np.ndarray,
-    block_alphas: BlockAlphas,
-    barrier: float,
-    guess: float,
-    *,
-    is_informed: bool,
+    chain: Chain, weights: np.ndarray, block_alphas: BlockAlphas, jump: Jump, *, is_informed: bool
 ) -> float:
-    """Where the chain leaves its side of the `barrier`: the spinodal if informed, else AMP's end.
+    """Where the chain leaves its side of the barrier: the spinodal if informed, else AMP's end.
 
     Runs bracket it, and it is then found exactly, as the point where the branch turns back.
     """
     direction, start = (-1, chain.informed) if is_informed else (1, chain.uninformed)
-    inside, outside = guess / _RANGE**direction, guess * _RANGE**direction
+    inside, outside = jump.algorithmic / _RANGE**direction, jump.algorithmic * _RANGE**direction
     t = np.full(len(weights), start)
 
     def has_left(errors: np.ndarray) -> np.ndarray:
-        return (errors.max(-1) > barrier) == is_informed
+        return (errors.max(-1) > jump.barrier) == is_informed
 
     for _ in range(_ROUNDS):
         alphas = np.geomspace(inside, outside, _POINTS)

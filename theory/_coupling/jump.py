@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from theory._core.landscape import Landscape, choose
+from theory._core.landscape import Landscape, choose, split_at_last_jump
 
 # An error below this share of E x^2 counts as recovery.
 RECOVERED = 1e-8
@@ -26,11 +26,9 @@ class Jump(NamedTuple):
 
 
 def last_jump(uncoupled: Landscape, rho: float) -> Jump | None:
-    stable = [arc for arc in uncoupled.arcs if arc.stable]
-    jumps = [index for index, arc in enumerate(stable) if arc.jump]
-    if not jumps:
+    if (split := split_at_last_jump(uncoupled.arcs)) is None:
         return None
-    poor, good = stable[: jumps[-1]], stable[jumps[-1]]
+    poor, (good, *_) = split
     end = max(arc.high for arc in poor)
     end = end if end < math.inf else _FAR * (good.low + 1)
     least = choose(poor, np.array([end * (1 - _INSIDE)]), best=False).error[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from theory._core.arguments import as_number
+from theory._core.arguments import as_overlap
 from theory._core.landscape import Arc, Landscape, Points
 from theory._coupling.chain import Chain
 from theory._coupling.edges import branch_end, counting_bound, most_steps
@@ -48,17 +48,9 @@ class CoupledLandscape(Landscape):
             if self.recovery is None:
                 return [gradual]
             return [Arc(self.recovery, math.inf, self._perfect), gradual]
-        search = (
-            self._chain,
-            self._weights,
-            self._alphas,
-            self._jump.barrier,
-            self._jump.algorithmic,
-        )
-        spinodal = (
-            self._counting_bound() if self._is_exact else branch_end(*search, is_informed=True)
-        )
-        algorithmic = max(branch_end(*search, is_informed=False), spinodal)
+        end = functools.partial(branch_end, self._chain, self._weights, self._alphas, self._jump)
+        spinodal = self._counting_bound() if self._is_exact else end(is_informed=True)
+        algorithmic = max(end(is_informed=False), spinodal)
         good = self._perfect if self._is_exact else self._from_the_teacher
         return [
             Arc(0.0, algorithmic, self._from_nothing),
@@ -68,10 +60,7 @@ class CoupledLandscape(Landscape):
 
     def evolve(self, alpha: float, steps: int, overlap: Any) -> Points:
         chain, alphas, states = self._chain, self._alphas(alpha), []
-        known = chain.prior.mean**2 if overlap is None else overlap
-        known = as_number(
-            "overlap", known, f"[0, {chain.rho * (1 + 1e-12)}]", "That is 0 to E x^2."
-        )
+        known = chain.prior.mean**2 if overlap is None else as_overlap(overlap, chain.rho)
         errors = np.full(len(alphas), max(chain.rho - known, 0.0))
         for _ in range(steps):
             states.append(chain.after(errors, self._weights, alphas))
@@ -109,7 +98,7 @@ class CoupledLandscape(Landscape):
         starts = np.where(known, chain.informed, chain.uninformed)
         design = self._weights, (1 - _CAUTION) * self._alphas(alpha.repeat(blocks))
         run = chain.rough.run(starts, *design, self._steps, lambda errors: errors.max(-1) < barrier)
-        heights = np.where(run.has_arrived, -np.inf, chain.free_entropy(run.t, *design)[0])
+        heights = np.where(run.has_arrived, -np.inf, chain.free_entropy(run.t, *design))
         best = blocks * np.arange(len(alpha)) + heights.reshape(-1, blocks).argmax(-1)
         return self._limit(run.t[best], self._alphas(alpha))
 
@@ -117,7 +106,7 @@ class CoupledLandscape(Landscape):
         alphas = self._alphas(alpha)
         points = self._points(np.full(alphas.shape, self._chain.informed), alphas)
         return points._replace(
-            free_entropy=points.free_entropy + (np.inf if self._is_unbounded else 0)
+            free_entropy=np.where(self._is_unbounded, np.inf, points.free_entropy)
         )
 
     def _limit(
@@ -135,5 +124,4 @@ class CoupledLandscape(Landscape):
         overlap, log_mse, _ = self._chain.prior(np.exp(t))
         error = np.exp(log_mse)
         error[self._is_exact & (error < _NOTHING * self._chain.rho)] = 0
-        height, phi = self._chain.free_entropy(t, self._weights, alphas)
-        return Points(overlap, error, height, phi.mean(-1), np.empty((len(t), 0)))
+        return Points(overlap, error, self._chain.free_entropy(t, self._weights, alphas))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize.elementwise import find_root
 
-from theory._core.arguments import as_array, as_number
+from theory._core.arguments import as_overlaps
 from theory._core.curves import Segment
 from theory._core.landscape import Arc, Landscape, Points, arcs_along
 
@@ -23,21 +23,11 @@ _NOISELESS = 1e300
 
 
 class GraphLandscape(Landscape):
-    noise_range = "[0, inf)"
-
     def converted(self, value: Any) -> Any:
         if self.control_helps:
             return value
         inverse = np.where(value > 1 / _NOISELESS, 1 / np.maximum(value, 1e-308), _NOISELESS)
         return np.where(value < _NOISELESS, inverse, 0.0)[()]
-
-    def checked(self, control: Any) -> np.ndarray:
-        if self.control_helps:
-            return super().checked(control)
-        noises = as_array("noise", control)
-        for end in noises.min(), noises.max():
-            as_number("noise", end, self.noise_range, "It is as in the model's `sample`.")
-        return noises
 
     def threshold_at(self, strength: float) -> float | None:
         return float(self.converted(strength)) if 0 < strength < math.inf else None
@@ -47,13 +37,8 @@ class GraphLandscape(Landscape):
 
 
 def as_points(overlap: Any, error: Any, misclassification: Any, free_entropy: Any) -> Points:
-    """Nothing reads the slope of the free entropy on a graph, so it is left at zero."""
     m, error, wrong, f = np.broadcast_arrays(overlap, error, misclassification, free_entropy)
-    return Points(m, error, f, np.zeros(f.shape), wrong[:, None])
-
-
-def as_overlap(value: Any) -> float:
-    return as_number("overlap", value, "[0, 1]", "That is from ignorance to certainty.")
+    return Points(m, error, f, wrong[:, None])
 
 
 def arcs_by_signal(
@@ -105,13 +90,11 @@ def potential_along(
     overlap: np.ndarray,
 ) -> np.ndarray:
     """The free entropy of the points `at(t, strength)`, for t in [0, end], with these overlaps."""
-    for extreme in overlap.min(), overlap.max():
-        as_overlap(extreme)
 
     def points(t: np.ndarray) -> Points:
         return at(t.ravel(), np.full(t.size, strength))
 
-    wanted = overlap.ravel()
+    wanted = as_overlaps(overlap).ravel()
     least, most = points(np.array([0, end])).overlap
     found = find_root(
         lambda t, m: points(t).overlap.reshape(t.shape) - m, (0.0, end), args=(wanted,)

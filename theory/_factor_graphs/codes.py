@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from theory._core.arguments import as_overlap
 from theory._core.curves import monotone_segments
 from theory._core.landscape import Arc, Points
 from theory._factor_graphs.base import (
     GraphLandscape,
     arcs_by_signal,
-    as_overlap,
     as_points,
     mirrored,
     potential_along,
@@ -34,7 +34,7 @@ class CodeLandscape(GraphLandscape):
     def __init__(self, model: LDPC) -> None:
         self._code = Ensemble(model)
         self._rules, self._kind = self._code.rules, model.channel
-        self.noise_range = "(0, inf)" if model.channel == "gaussian" else "[0, 1]"
+        self.control_range = "(0, inf)" if model.channel == "gaussian" else "[0, 1]"
 
     @functools.cached_property
     def _curve(self) -> ErasureCurve | QuantisedCurve:

@@ -17,14 +17,16 @@ _BINS = 257
 
 
 class Constraint(abc.ABC):
-    """Attributes:
-    states, arity: of a variable, and of a factor.
-    first_signal: as the power heard by a variable tends to 0, the signal of a fixed point tends to
-        this, or if the uniform point is not fixed, to this times the power.
-    is_quiet: whether the uniform point is fixed.
-    memory: the factor by which a sweep shrinks the skewness of weak beliefs.
-    saturation: the signal beyond which only the degree can grow.
-    sweeps_per_table: how seldom `table` may be taken without adding to the error.
+    """One kind of factor, as population dynamics sees it.
+
+    Attributes:
+        states, arity: of a variable, and of a factor.
+        first_signal: as the power heard by a variable tends to 0, the signal of a fixed point tends
+            to this, or if the uniform point is not fixed, to this times the power.
+        is_quiet: whether the uniform point is fixed.
+        memory: the factor by which a sweep shrinks the skewness of weak beliefs.
+        saturation: the signal beyond which only the degree can grow.
+        sweeps_per_table: how seldom `table` may be taken without adding to the error.
     """
 
     states: int

@@ -88,10 +88,8 @@ class Densities:
 
     def _split(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bin below each size, and the share that goes to the one above."""
-        grid, entropy = (
-            self.entropies,
-            np.where(sizes < CERTAIN, _entropy(sizes.clip(max=CERTAIN)), 0),
-        )
+        grid = self.entropies
+        entropy = np.where(sizes < CERTAIN, _entropy(sizes.clip(max=CERTAIN)), 0)
         below = (np.searchsorted(-grid, -entropy) - 1).clip(0, len(grid) - 2)
         return below, ((grid[below] - entropy) / (grid[below] - grid[below + 1])).clip(0, 1)
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from theory._core.arguments import as_overlap
 from theory._core.curves import monotone_segments
 from theory._core.landscape import Arc, Landscape, Points, split_at
 from theory._core.prior_side import NUDGE
 from theory._factor_graphs.base import (
     GraphLandscape,
     arcs_by_signal,
-    as_overlap,
     as_points,
     mirrored,
     potential_along,

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from scipy.special import xlogy
 
+from theory._core.arguments import as_overlap, as_overlaps
 from theory._core.curves import monotone_segments
 from theory._core.landscape import Arc, Points, arcs_along, split_at
 from theory._core.prior_side import NUDGE
-from theory._factor_graphs.base import GraphLandscape, as_overlap, as_points
+from theory._factor_graphs.base import GraphLandscape, as_points
 
 _LOG_FORCING = np.linspace(-30, 7, 400)  # from m = 1e-13 until 1 - m underflows
 
@@ -42,9 +43,8 @@ class XORSATLandscape(GraphLandscape):
         return self._at(t, strength)
 
     def potential(self, strength: float, overlap: np.ndarray) -> np.ndarray:
-        for extreme in overlap.min(), overlap.max():
-            as_overlap(extreme)
-        return self._free_entropy(overlap, 1 - overlap, strength)
+        m = as_overlaps(overlap)
+        return self._free_entropy(m, 1 - m, strength)
 
     def _log_alpha(self, log_t: np.ndarray) -> np.ndarray:
         return log_t - math.log(self._k) - (self._k - 1) * np.log(-np.expm1(-np.exp(log_t)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from theory._core.arguments import as_noises
+from theory._core.arguments import as_array_in
 from theory._core.results import shaped
 
 
@@ -28,9 +28,9 @@ def detection(noise: Any) -> Detection:
     >>> round(detection(2.0).error, 4), detection(0.9).error
     (0.8765, 0.0)
     """
-    noises = as_noises(noise)
+    noises = as_array_in("noise", noise, "(0, inf)", "It is a variance.")
     snr = np.minimum(1 / noises.ravel(), 1)
     with np.errstate(divide="ignore"):
         mean = -(np.log1p(-snr) + snr) / 4
     fields = {"mean": mean, "variance": 2 * mean, "error": special.erfc(np.sqrt(mean) / 2)}
-    return Detection(**{name: shaped(value, noises.shape) for name, value in fields.items()})
+    return Detection(**shaped(fields, noises.shape))

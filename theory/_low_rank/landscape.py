@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize.elementwise import find_root
 
-from theory._core.arguments import as_number
+from theory._core.arguments import as_overlap, as_overlaps
 from theory._core.curves import monotone_segments
 from theory._core.landscape import Arc, Landscape, Points, arcs_along, split_at
 from theory._core.prior_side import NUDGE
@@ -24,6 +24,8 @@ from torchamp import BlockModel, MixtureClustering, SpikedMatrix, SpikedTensor, 
 
 
 class SpikedLandscape(Landscape):
+    control_range = "(0, inf)"
+
     def __init__(self, model: SpikedMatrix | SpikedWishart | SpikedTensor) -> None:
         self.control_name, self.control_helps = model.control_name, model.control_helps
         self._order, self._observed = model.order, model.observed
@@ -46,7 +48,7 @@ class SpikedLandscape(Landscape):
 
     def evolve(self, strength: float, steps: int, overlap: Any) -> Points:
         rows, s = self._rows.side, strength * self._observed
-        m: Any = rows.mean**2 if overlap is None else self._as_overlap(overlap, rows.rho)
+        m: Any = rows.mean**2 if overlap is None else as_overlap(overlap, rows.rho)
         m, mh = np.array(m or NUDGE * rows.rho * self._columns.is_centred), np.empty(steps)
         for step in range(steps):
             mh[step] = s * (self._aspect or 1) * m ** (self._order - 1)
@@ -57,9 +59,7 @@ class SpikedLandscape(Landscape):
 
     def potential(self, strength: float, overlap: np.ndarray) -> np.ndarray:
         side = self._columns.side
-        for end in overlap.min(), overlap.max():
-            self._as_overlap(end, side.rho)
-        V = np.maximum(side.rho - overlap, 0)
+        V = side.rho - as_overlaps(overlap, side.rho)
         mh = side.precision_for(V)
         f = self._free_entropy(np.array(strength), overlap, 0.5 * mh * V - side(mh).information)
         return np.where((V > 0) | side.is_discrete, f, -np.inf)
@@ -67,11 +67,6 @@ class SpikedLandscape(Landscape):
     def observables(self, points: Points) -> dict[str, Any]:
         label_mse, wrong = points.label_errors.T
         return points.observables(label_mse, wrong if self._rows.has_classes else None)
-
-    @staticmethod
-    def _as_overlap(value: Any, rho: float) -> float:
-        interval = f"[0, {rho * (1 + 1e-12)}]"
-        return as_number("overlap", value, interval, "That is 0 to E x^2, along one direction.")
 
     def _log_snr(self, t: np.ndarray) -> np.ndarray:
         m = self._columns.side(np.exp(t)).overlap
@@ -103,8 +98,7 @@ class SpikedLandscape(Landscape):
         if self._aspect is None:
             entries = V * sum(rows.side.rho**i * m ** (p - 1 - i) for i in range(p))
             errors = np.stack([rows.directions * entries, rows.misclassification(mh)], -1)
-            slope = rows.directions * self._observed * m**p / (2 * p)
-            return Points(rows.overlap(m), rows.mse(V), f, slope, errors)
+            return Points(rows.overlap(m), rows.mse(V), f, errors)
 
         row_m, log_row_V, _ = rows.side(s * m)
         row_V, share = np.exp(log_row_V), self._aspect / (1 + self._aspect)
@@ -119,6 +113,5 @@ class SpikedLandscape(Landscape):
             share * rows.overlap(row_m) + (1 - share) * overlap,
             share * rows.mse(row_V) + (1 - share) * mse,
             f,
-            0.5 * rows.directions * self._aspect * m * row_m,
             np.stack([entries, rows.misclassification(s * m)], -1),
         )

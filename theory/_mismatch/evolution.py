@@ -1,19 +1,18 @@
 """State evolution for a student with another model: its steps, and where they end."""
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize.elementwise import find_minimum
 from torch import Tensor
 
-from theory._core.arguments import as_alphas, as_float, as_number, float64
+from theory._core.arguments import as_alphas, as_float, as_number, as_overlap, float64
 from theory._core.field_pairs import FieldPairs
 from theory._core.flow import settle
 from theory._core.prior_side import NUDGE
 from theory._core.results import Prediction, shaped
+from theory._core.tuning import best_on_grid
 from theory._mismatch.assumptions import steps_of
 from theory._mismatch.sides import Message, Moments, Sides, has_free_entropy
 from torchamp import GLM
@@ -48,11 +47,10 @@ def evolve(model: Any, student: Any, alpha: Any, count: int, overlap: Any) -> Pr
 
 
 def limit(model: Any, student: Any, alpha: Any) -> Prediction:
-    sides, alphas = Sides(model, steps_of(model, student)[-1]), as_alphas(alpha)
-    as_number("alpha", alphas.min(), "(0, inf)")
+    sides, alphas = Sides(model, steps_of(model, student)[-1]), as_alphas(alpha, "(0, inf)")
     flat = float64(alphas.ravel())
     fields = _fields(sides, flat, _fixed_point(sides, flat))[1]
-    return Prediction(**{name: shaped(values, alphas.shape) for name, values in fields.items()})
+    return Prediction(**shaped(fields, alphas.shape))
 
 
 @torch.no_grad()
@@ -67,8 +65,7 @@ def best_penalty(model: GLM, alpha: Any) -> Any:
     >>> round(best_penalty(model, 0.5), 2)
     0.06
     """
-    (step,), alphas = steps_of(model, GLM(L1(1.0), Linear(1.0))), as_alphas(alpha)
-    as_number("alpha", alphas.min(), "(0, inf)")
+    (step,), alphas = steps_of(model, GLM(L1(1.0), Linear(1.0))), as_alphas(alpha, "(0, inf)")
 
     def error(log_penalty: np.ndarray, alpha: np.ndarray) -> np.ndarray:
         """A penalty of 1 with that much noise has the same minimum."""
@@ -78,13 +75,8 @@ def best_penalty(model: GLM, alpha: Any) -> Any:
 
     grid = np.log(_PENALTIES * _label_deviation(Sides(model, step)))
     flat, tried = np.meshgrid(alphas.ravel(), grid)
-    best = error(tried, flat).argmin(0)
-    found, inside = grid[best], (best > 0) & (best < len(grid) - 1)
-    if inside.any():
-        bracket = tuple(grid[best[inside] + side] for side in (-1, 0, 1))
-        search = find_minimum(error, bracket, args=(flat[0, inside],), tolerances={"xatol": 1e-3})
-        found[inside] = np.where(search.success, search.x, found[inside])
-    return shaped(np.exp(found), alphas.shape)
+    best = np.exp(best_on_grid(error, grid, error(tried, flat), flat[0])).reshape(alphas.shape)
+    return best if best.ndim else float(best)
 
 
 def _fixed_point(sides: Sides, alphas: Tensor) -> Message:
@@ -196,28 +188,19 @@ def _start(sides: Sides, alphas: Tensor, overlap: Any) -> Moments:
     rho, step, ones = sides.rho, sides.step, torch.ones_like(alphas)
     mean, variance = map(float, step.prior.mean_and_variance())
     if overlap is not None:
-        m = q = ones * as_number(
-            "overlap", overlap, f"[0, {rho * (1 + 1e-12)}]", "That is 0 to E x^2."
-        )
+        m = q = ones * as_overlap(overlap, rho)
         V = (rho - m).relu()
     elif step.prior.has_zero_mean() and step.channel.is_sign_symmetric():
         claimed, cosine_squared = _spectral_shares(sides, alphas, variance)
         q, V = variance * claimed, variance * (1 - claimed)
         m = (q * rho * cosine_squared).sqrt()
     else:
-        m, q, V = (
-            ones * mean * float(sides.prior.mean_and_variance()[0]),
-            ones * mean**2,
-            ones * variance,
-        )
+        true_mean = float(sides.prior.mean_and_variance()[0])
+        m, q, V = ones * mean * true_mean, ones * mean**2, ones * variance
     if isinstance(step.prior, L1) and overlap is None:  # two thirds of M weights pass at first
-        deviations = float64([NormalDist().inv_cdf(1 - min(a, 1) / 3) for a in alphas.tolist()])
-        V = (
-            deviations
-            * alphas.sqrt()
-            * _label_deviation(sides)
-            / as_float("penalty", step.prior.penalty)
-        )
+        deviations = torch.special.ndtri(1 - alphas.clamp(max=1) / 3)
+        threshold = deviations * alphas.sqrt() * _label_deviation(sides)
+        V = threshold / as_float("penalty", step.prior.penalty)
     return Moments(m, q, V, (rho - 2 * m + q).relu(), m - rho)
 
 

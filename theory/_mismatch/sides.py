@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from theory._core.arguments import as_float, float64
-from theory._core.field_pairs import FieldPairs, around, linear_part, tolerance_for
-from theory._core.quadrature import both_sides, integrate
+from theory._core.field_pairs import FieldPairs, linear_part, tolerance_for
+from theory._core.quadrature import around, both_sides, integrate
 from theory._mismatch.assumptions import Step
 from torchamp import GLM
 from torchamp.channels import Linear
@@ -83,10 +83,8 @@ class Sides:
 
         deviations = (1 + self._spreads * strength[:, None] ** 2).sqrt()
         bulk = (strength[:, None] * self._centres)[..., None] + deviations[..., None] * _OFFSETS
-        bends = _bends(step, message.A) / root[:, None]
-        edges = torch.cat(
-            [bulk := bulk.flatten(1), bends.clamp(*bulk.aminmax(dim=-1, keepdim=True))], -1
-        )
+        bulk, bends = bulk.flatten(1), _bends(step, message.A) / root[:, None]
+        edges = torch.cat([bulk, bends.clamp(*bulk.aminmax(dim=-1, keepdim=True))], -1)
         tolerance = 1e-5 if step.denoiser is None else 1e-8  # whose slope may jump anywhere
         found = integrate(integrand, edges, tolerance, 1e-6 * self.floor)
         return Moments(*found[:5]), found[5:]
@@ -100,10 +98,8 @@ class Sides:
             own = as_float("noise", channel.noise)
             width = V + (own if self._label_noise is None else self._label_noise[problems])
             residual = self.residual(moments)
-            power, log_z = (
-                residual / width**2,
-                -0.5 * (residual / width + (2 * math.pi * width).log()),
-            )
+            power = residual / width**2
+            log_z = -0.5 * (residual / width + (2 * math.pi * width).log())
             found = torch.stack([1 / width, self.linear.slope / width, power, width**-2, log_z])
         else:
 
@@ -144,10 +140,8 @@ class Sides:
             if assumed.labels is None:
                 chosen = labels[(said[..., None] - labels).abs().argmin(-1)]
             else:
-                likeliest = assumed.predictive_probabilities(omega, believed[owner, None]).argmax(
-                    -1
-                )
-                chosen = float64(assumed.labels)[likeliest]
+                probs = assumed.predictive_probabilities(omega, believed[owner, None])
+                chosen = float64(assumed.labels)[probs.argmax(-1)]
             wrong = true.predictive_probabilities(mean, V) * (labels != chosen[..., None])
             return torch.stack([squared, wrong.sum(-1)])
 

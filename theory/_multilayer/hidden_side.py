@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from theory._core.arguments import float64
-from theory._core.quadrature import both_sides, log_density
+from theory._core.quadrature import both_sides
 from torchamp._core.gaussian_rules import legendre_panels
+from torchamp._core.normal import log_density
 
 # Edges of the panels, in standard deviations: of omega or r, of z near a kink, and of the turn
 # from one label to the next.

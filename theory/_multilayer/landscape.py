@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from theory._core.arguments import as_array
+from theory._core.arguments import as_array, as_overlaps
 from theory._core.channel_side import ChannelSide
 from theory._core.curves import Segment
 from theory._core.label_averages import LabelAverages
@@ -105,10 +105,8 @@ class MultiLayerLandscape(Landscape):
     def potential(self, alpha: float, overlap: np.ndarray) -> np.ndarray:
         """With the inner layers at their best fixed point for this overlap of the signal."""
         rho, signal = self._rhos[-1], 2 * self._chain.depth + 1
-        if ((overlap < 0) | (overlap > rho * (1 + 1e-9))).any():
-            raise ValueError(f"overlap must lie between 0 and E x^2 = {rho:.12g}.")
         curves = [piece.curve for piece in self._pieces]
-        share, first = np.minimum(overlap / rho, 1), curves[0].nodes[0].point
+        share, first = as_overlaps(overlap, rho) / rho, curves[0].nodes[0].point
         ends = [piece.recovered or piece.curve.nodes[-1].point for piece in self._pieces]
 
         def inner(odds: float) -> float:
@@ -176,7 +174,7 @@ class MultiLayerLandscape(Landscape):
         errors[errors < _IN_STEP * self._chain.exact * self._rhos] = 0
         phi = self._phi(rho * ones, 0 * ones)
         f = self._inner_entropy(end) + alphas * phi + _UNBOUNDED * (self._channel.exponent == 1)
-        return Points(rho * ones, 0 * ones, f, phi, np.outer(ones, errors))
+        return Points(rho * ones, 0 * ones, f, np.outer(ones, errors))
 
     def _points(self, alphas: np.ndarray, points: Sequence[Point]) -> Points:
         errors = np.array([self._chain.errors(point) for point in points])
@@ -185,7 +183,7 @@ class MultiLayerLandscape(Landscape):
         m = np.where(m > V, rho - V, np.where(m < _IN_STEP * LEAST_KNOWN * rho, 0, m))
         phi = self._phi(m, V)
         f = np.array([self._inner_entropy(point) for point in points]) + alphas * phi
-        return Points(m, V, f, phi, errors)
+        return Points(m, V, f, errors)
 
     def _phi(self, m: np.ndarray, V: np.ndarray) -> np.ndarray:
         """Phi_out. Where it would be infinite, it is taken at the least error that counts."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from theory._core.arguments import as_float, float64
-from theory._core.label_averages import LabelAverages
+from theory._core.label_averages import ROUGH_TOLERANCE, LabelAverages
 from theory._core.prior_side import PriorSide
 from theory._core.quadrature import both_sides, integrate
 from torchamp.channels import Abs, Channel, ComplexQuantiser, Linear
@@ -22,17 +22,12 @@ _BULK = 6.5
 
 
 class ComplexPriorSide(PriorSide):
-    def _averages(self, mh: Tensor) -> tuple[Tensor, Tensor]:
-        def integrand(r: Tensor, owner: Tensor) -> Tensor:
-            A = mh[owner, None]
-            mean, variance = self._prior.denoise(A, A * r)
-            log_density = self._prior.log_noisy_density(A, A * r).clamp(min=-1e4)
-            terms = torch.stack([variance, mean.square()])
-            return 2 * math.pi * r * log_density.exp() * terms
+    """The phase is uniform, so the average runs over the modulus r alone."""
 
+    def _averages(self, mh: Tensor) -> tuple[Tensor, Tensor]:
         edges = ((self._spreads + 1 / mh[:, None]).sqrt()[..., None] * _RADII).flatten(1)
-        mse, learned = integrate(integrand, edges, 1e-6)
-        return mse, learned
+        _, mse, learned = integrate(lambda r, owner: r * self._terms(mh, r, owner), edges, 1e-6)
+        return 2 * math.pi * mse, 2 * math.pi * learned
 
 
 class PartAverages(LabelAverages):
@@ -50,10 +45,9 @@ class ComplexAverages(LabelAverages):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
-        if isinstance(channel, Abs) and as_float(
-            "noise", channel.noise
-        ):  # its score is itself a sum
-            self.is_rough, self._tolerance = True, 3e-3
+        # With noise, the score of Abs is itself a quadrature.
+        if isinstance(channel, Abs) and as_float("noise", channel.noise):
+            self.is_rough, self._tolerance = True, ROUGH_TOLERANCE
 
     def _label_edges(self, omega: Tensor, V: Tensor) -> Tensor:
         if not self.is_rough:
@@ -88,7 +82,7 @@ class ComplexAverages(LabelAverages):
 
     def fisher_and_entropy(self, m: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
         fisher, phi = super().fisher_and_entropy(m, V)
+        if not isinstance(self.channel, Linear):
+            return fisher, 0.5 * phi
         # The linear channel was averaged as a real one, whose noise has twice the variance.
-        return fisher, phi + 0.5 * self.parts * math.log(2) if isinstance(
-            self.channel, Linear
-        ) else 0.5 * phi
+        return fisher, phi + 0.5 * self.parts * math.log(2)

@@ -8,9 +8,8 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
-from theory._core.arguments import as_number
+from theory._core.arguments import as_overlap, as_overlaps, float64
 from theory._core.channel_side import ChannelSide
 from theory._core.curves import monotone_segments
 from theory._core.label_averages import LabelAverages
@@ -50,13 +49,9 @@ class ScalarLandscape(Landscape):
             self.arcs.append(Arc(last, math.inf, self._perfect, jump=not gradual))
 
     def first_overlap(self, alpha: float, overlap: Any) -> float:
-        prior = self.prior
-        if overlap is None:
-            start = self._default_start(alpha)
-        else:
-            interval = f"[0, {prior.rho * (1 + 1e-12)}]"
-            start = as_number("overlap", overlap, interval, "That is 0 to E x^2.")
-        return NUDGE * prior.rho if self.instability is not None and not start else start
+        rho = self.prior.rho
+        start = self._default_start(alpha) if overlap is None else as_overlap(overlap, rho)
+        return NUDGE * rho if self.instability is not None and not start else start
 
     def evolve(self, alpha: float, steps: int, overlap: Any) -> Points:
         prior, start = self.prior, self.first_overlap(alpha, overlap)
@@ -82,25 +77,19 @@ class ScalarLandscape(Landscape):
 
     def potential(self, alpha: float, overlap: np.ndarray) -> np.ndarray:
         prior = self.prior
-        if ((overlap < 0) | (overlap > prior.rho * (1 + 1e-12))).any():
-            raise ValueError(f"overlap must lie between 0 and E x^2 = {prior.rho:.12g}.")
-        V = np.maximum(prior.rho - overlap, 0)
+        V = prior.rho - as_overlaps(overlap, prior.rho)
         log_V = np.log(np.maximum(V, 1e-300))
         mh = prior.precision_for(V)  # where the infimum is
         f = 0.5 * mh * V - prior(mh).information + alpha * self.channel(overlap, log_V).phi
         return np.where(V > 0, self._components * f, self._perfect_free_entropy(np.array(alpha)))
 
     def observables(self, points: Points) -> dict[str, Any]:
-        label_mse, wrong = self.channel.averages.label_errors(points.overlap, points.error)
-        return points.observables(label_mse, wrong)
+        return points.observables(*self.channel.averages.label_errors(points.overlap, points.error))
 
     def _log_alpha(self, t: np.ndarray) -> np.ndarray:
         m, log_V, _ = self.prior(np.exp(t))
-        return (
-            t
-            + self.prior.log_boost(np.exp(t))
-            - self.channel(m, np.maximum(log_V, -1e4)).log_fisher
-        )
+        log_fisher = self.channel(m, np.maximum(log_V, -1e4)).log_fisher
+        return t + self.prior.log_boost(np.exp(t)) - log_fisher
 
     def _last_alpha(self) -> float:
         """alpha as mh grows without bound. Perfect recovery is a fixed point from there on."""
@@ -118,7 +107,7 @@ class ScalarLandscape(Landscape):
         mh = mh * np.exp(self.prior.log_boost(mh))
         # f = Phi_X + alpha Phi_out - m mh / 2, with the terms of order mh cancelled by hand.
         f = self._components * (0.5 * mh * V - information + alpha * phi)
-        return Points(m, V, f, self._components * phi, np.empty((*V.shape, 0)))
+        return Points(m, V, f)
 
     def _on_curve(self, t: np.ndarray, alpha: np.ndarray) -> Points:
         return self._points(alpha, np.where((alpha > 0) | (t > self._t[0]), np.exp(t), 0))
@@ -145,7 +134,7 @@ class ScalarLandscape(Landscape):
     def _default_start(self, alpha: float) -> float:
         if not self._starts_spectral:
             return self.prior.mean**2 if self.instability is None else 0.0
-        rho = torch.tensor([self.prior.rho], dtype=torch.float64, device="cpu")
+        rho = float64([self.prior.rho])
         zero = rho * (0j if self._has_complex_fields else 0)
         alpha *= (1 + self._has_complex_fields) / self._components
         second, third = self.channel.averages.over_labels(

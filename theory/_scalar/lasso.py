@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 from scipy.optimize.elementwise import find_root
 
-from theory._core.arguments import as_alphas
+from theory._core.arguments import as_array_in
 
 
 def donoho_tanner(alpha: Any) -> Any:
@@ -20,11 +20,7 @@ def donoho_tanner(alpha: Any) -> Any:
     >>> round(donoho_tanner(0.5), 6)
     0.38569
     """
-    alphas = as_alphas(alpha)
-    if not ((alphas > 0) & (alphas <= 1)).all():
-        raise ValueError(
-            f"alpha must lie in (0, 1]; from 1 on, any signal is recovered. Got {alpha}."
-        )
+    alphas = as_array_in("alpha", alpha, "(0, 1]", "From 1 on, any signal is recovered.")
 
     def per_sample(t: np.ndarray) -> np.ndarray:
         return 1 - t * np.sqrt(np.pi / 2) * special.erfcx(t / np.sqrt(2))

@@ -5,6 +5,8 @@ So only the prior's half of the white theory changes. Clusters shift the field, 
 that is learned from a vanishing share of the samples, and so change only the channel's half.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +17,14 @@ from scipy.interpolate import make_interp_spline
 from scipy.optimize import brentq
 from torch import Tensor
 
-from theory._core.arguments import as_number, float64
+from theory._core.arguments import as_overlap, float64
 from theory._core.field_pairs import FieldPairs
 from theory._core.inputs import Modes, modes_of, offsets_of
 from theory._core.label_averages import LabelAverages
 from theory._core.landscape import Landscape, Mixture, Points
 from theory._core.prior_side import NUDGE, Denoised, PriorSide
 from theory._scalar.landscape import ScalarLandscape, prior_side
+from theory._scalar.vamp import vamp_steps
 from torchamp import GLM, inputs, priors
 from torchamp.channels import Channel
 
@@ -117,12 +120,10 @@ class _RotatedSide(_FieldSide):
         self._log_odds = np.log(lost.mean(-1) / kept)
         # mean(value) - A / mh, over 1 - r, in two forms: each cancels where the other does not.
         centred = values - values.mean()
-        covariance = np.where(kept > 0.5, lost @ centred, -(1 / (1 + gains)) @ centred) / len(
-            values
-        )
+        total = np.where(kept > 0.5, lost @ centred, -(1 / (1 + gains)) @ centred)
         columns = (
             log_t - self._log_odds,
-            covariance / kept / lost.mean(-1),
+            total / len(values) / kept / lost.mean(-1),
             0.5 * (np.log1p(gains).mean(-1) + np.log(kept)),
         )
         self._spline = make_interp_spline(self._log_odds, np.stack(columns, -1), k=5)
@@ -180,28 +181,22 @@ class _StructuredLandscape(ScalarLandscape):
     prior: _FieldSide
 
     def evolve(self, alpha: float, steps: int, overlap: Any) -> Points:
-        """That of VAMP, whose messages have the variances `spread` and `noise`."""
+        """That of VAMP."""
         side, weights = self.prior, self.prior.weights
         if overlap is None:
             overlap = weights.mean**2 + NUDGE * weights.rho * (self.instability is not None)
-        as_number("overlap", overlap, f"[0, {weights.rho * (1 + 1e-12)}]", "That is 0 to E x^2.")
-        spread = min(max(weights.rho - overlap, _TINY), weights.variance)
-        V, path = spread * side.values.mean(), []
-        for _ in range(steps):
-            log_fisher = self.channel(np.array(max(side.rho - V, _TINY)), np.log(V)).log_fisher
-            noise = max(float(np.exp(-log_fisher)) - V, _TINY)
-            mh, A, linear_V = _linear_step(side.values, alpha, spread, noise)
-            before = spread
+        unknown = weights.rho - as_overlap(overlap, weights.rho)
+        before = min(max(unknown, _TINY), weights.variance)
+        linear, path = functools.partial(_linear_step, side.values, alpha), []
+        messages = vamp_steps(weights, self.channel, linear, before, before * side.values.mean())
+        for (A, linear_V, mh), spread in itertools.islice(messages, steps):
             mse = float(np.exp(weights(np.array(A)).log_mse))
-            spread = min(
-                max(mse, _TINY) / max(1 - A * mse, mse / weights.variance, _TINY), weights.variance
-            )
-            V = _linear_step(side.values, alpha, spread, noise)[2]
             # The estimate is the linear step's, with the prior's new message in place of its old
             # one. Those are white, so a field's error over mse^2 changes as their precisions do.
             linear_mse = 1 / (1 / before + A)
             ratio = linear_V / linear_mse**2 + side.values.mean() * (1 / spread - 1 / before)
             path.append((side.place_of(mh, A), min(max(mse**2 * ratio, 0), side.rho)))
+            before = spread
         places, variances = np.array(path).T
         points = self._points(np.full(steps, alpha), np.minimum(places, np.exp(self._t[-1])))
         return points._replace(label_errors=self._label_errors(side.rho - variances, variances))
@@ -229,9 +224,8 @@ class _StructuredLandscape(ScalarLandscape):
 
     def _label_errors(self, m: np.ndarray, V: np.ndarray) -> np.ndarray:
         label_mse, wrong = self.channel.averages.label_errors(np.maximum(m, 0).ravel(), V.ravel())
-        return np.stack([label_mse, 0 * label_mse if wrong is None else wrong], -1).reshape(
-            *V.shape, 2
-        )
+        columns = label_mse, 0 * label_mse if wrong is None else wrong
+        return np.stack(columns, -1).reshape(*V.shape, 2)
 
     def _perfect(self, alpha: np.ndarray) -> Points:
         """What the inputs never vary along stays unknown."""
@@ -243,7 +237,7 @@ class _StructuredLandscape(ScalarLandscape):
 def _linear_step(
     values: np.ndarray, alpha: float, spread: float, noise: float
 ) -> tuple[float, ...]:
-    """mh, the precision for the prior, and V for the channel, where mh = alpha / (noise + V)."""
+    """The precision A for the prior, V for the channel, and mh = alpha / (noise + V)."""
 
     def variance(mh: float) -> float:
         return spread * float(np.mean(values / (1 + spread * mh * values)))
@@ -252,8 +246,8 @@ def _linear_step(
         return log_mh + math.log((noise + variance(math.exp(log_mh))) / alpha)
 
     if not alpha:
-        return 0.0, 0.0, variance(0)
+        return 0.0, variance(0), 0.0
     ends = math.log(alpha / (noise + variance(0))) - 1, math.log(alpha / noise) + 1
     mh = math.exp(brentq(excess, *ends))
     V = variance(mh)
-    return mh, mh * V / (spread * float(np.mean(1 / (1 + spread * mh * values)))), V
+    return mh * V / (spread * float(np.mean(1 / (1 + spread * mh * values)))), V, mh

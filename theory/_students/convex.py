@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize.elementwise import find_minimum, find_root
+from scipy.optimize.elementwise import find_root
 from torch import Tensor
 
 from theory._core.arguments import as_alphas, as_glm, as_number, float64
 from theory._core.flow import settle
 from theory._core.results import StudentPrediction, shaped
+from theory._core.tuning import best_on_grid
 from theory._students.linear import Task, Trained
 from torchamp import GLM
 from torchamp._learners.losses import as_loss
@@ -54,8 +55,7 @@ def convex_student(
     >>> round(convex_student(model, 2.0, "square").weight_decay, 3)
     0.5
     """
-    task, alphas = Task(as_glm(model), teacher), as_alphas(alpha)
-    as_number("alpha", alphas.min(), "(0, inf)")
+    task, alphas = Task(as_glm(model), teacher), as_alphas(alpha, "(0, inf)")
     problem, flat = _Problem(task, as_loss(loss, model.channel)), alphas.ravel()
     if weight_decay is None:
         decays = problem.best_decays(flat)
@@ -63,9 +63,7 @@ def convex_student(
         hint = "A small one, such as 1e-6, stands for none."
         decays = np.full_like(flat, as_number("weight_decay", weight_decay, "(0, inf)", hint))
     fields = {"alpha": flat, "weight_decay": decays, **problem.errors(flat, decays)}
-    return StudentPrediction(
-        **{name: shaped(values, alphas.shape) for name, values in fields.items()}
-    )
+    return StudentPrediction(**shaped(fields, alphas.shape))
 
 
 class _Problem:
@@ -78,16 +76,12 @@ class _Problem:
     def best_decays(self, alphas: np.ndarray) -> np.ndarray:
         task, squares = self.task, self.task.modes.teacher
         is_isotropic = squares is not None and np.ptp(squares) == 0 and len(task.slope) == 1
-        if (
-            self.loss == "square"
-            and is_isotropic
-            and not (task.classifies and task.clusters.basis.size)
-        ):
+        has_offsets = task.classifies and task.clusters.basis.size
+        if self.loss == "square" and is_isotropic and not has_offsets:
             # The noise, over the variance of the best linear teacher.
             signal = max(task.slope[0] ** 2 * squares[0], 1e-300)  # type: ignore[index]
-            return np.full_like(
-                alphas, np.clip(task.unexplained[0] / signal, *np.exp(_LOG_DECAYS[[0, -1]]))
-            )
+            best = np.clip(task.unexplained[0] / signal, *np.exp(_LOG_DECAYS[[0, -1]]))
+            return np.full_like(alphas, best)
 
         def error(log_decay: np.ndarray, alpha: np.ndarray) -> np.ndarray:
             return np.log(self.errors(alpha, np.exp(log_decay))["label_mse"] + 1e-300)
@@ -95,15 +89,7 @@ class _Problem:
         # From strong regularisation down, so that each solution starts from the last.
         grid = _LOG_DECAYS[: -1 if task.clusters.basis.size and self.loss == "hinge" else None]
         coarse = [error(np.full_like(alphas, one), alphas) for one in grid[::-1]]
-        best = np.argmin(coarse[::-1], 0)
-        found, inside = grid[best], (best > 0) & (best < len(grid) - 1)
-        if inside.any():
-            bracket = tuple(grid[best[inside] + side] for side in (-1, 0, 1))
-            search = find_minimum(
-                error, bracket, args=(alphas[inside],), tolerances={"xatol": 1e-3, "fatol": 1e-9}
-            )
-            found[inside] = np.where(search.success, search.x, found[inside])
-        return np.exp(found)
+        return np.exp(best_on_grid(error, grid, np.array(coarse[::-1]), alphas))
 
     def errors(self, alphas: np.ndarray, decays: np.ndarray) -> dict[str, Any]:
         weights = self.task.clusters.weights
@@ -121,11 +107,8 @@ class _Problem:
         """With no offsets yet; and V, how far a field gives way to its own sample."""
         values, explained, squares, rho = self.task.modes
         gains = values / (decays[:, None] + stiffness[:, None] * values)
-        powers, first, second = (
-            gains**2,
-            (gains * explained).mean(-1),
-            (gains**2 * explained).mean(-1),
-        )
+        powers = gains**2
+        first, second = (gains * explained).mean(-1), (powers * explained).mean(-1)
         spread = noise * powers.mean(-1)
         q = signal**2 * second + spread
         unknown = (signal**2 * np.maximum(rho * second - first**2, 0) + rho * spread) / q
@@ -164,13 +147,10 @@ class _Problem:
         (_, _, probs, basis), unit = self.task.clusters, self.task.modes.rho**0.5
 
         def student_at(x: np.ndarray, rows: np.ndarray) -> tuple[Trained, np.ndarray]:
-            stiffness, root = (
-                np.maximum(np.exp(x[:, 0]) - least[rows], -least[rows] / 2),
-                np.exp(x[:, 2]),
-            )
-            student, V = self._student(
-                decays[rows], stiffness, np.sinh(x[:, 1]) * root / unit, root**2
-            )
+            stiffness = np.maximum(np.exp(x[:, 0]) - least[rows], -least[rows] / 2)
+            root = np.exp(x[:, 2])
+            signal = np.sinh(x[:, 1]) * root / unit
+            student, V = self._student(decays[rows], stiffness, signal, root**2)
             return student._replace(offsets=np.sqrt(1 + student.q)[:, None] * x[:, 3:] @ basis.T), V
 
         def advance(x: np.ndarray, rows: np.ndarray) -> np.ndarray:

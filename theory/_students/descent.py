@@ -69,15 +69,8 @@ def gradient_descent(
     if (counts < 0).any() or (counts % 1).any():
         raise ValueError(f"steps must be whole numbers from 0 up, got {steps}.")
     flat = counts.ravel()
-    given = {
-        "alpha": np.full_like(flat, alpha),
-        "weight_decay": np.full_like(flat, decay),
-        "steps": flat,
-    }
-    fields = given | errors(flat)
-    return StudentPrediction(
-        **{name: shaped(values, counts.shape) for name, values in fields.items()}
-    )
+    given = {"alpha": np.full_like(flat, alpha), "weight_decay": np.full_like(flat, decay)}
+    return StudentPrediction(**shaped(given | {"steps": flat} | errors(flat), counts.shape))
 
 
 def _after(

@@ -7,7 +7,7 @@ import torch
 
 from theory._core.arguments import as_glm, float64
 from theory._core.inputs import require_white
-from theory._core.results import Prediction, shaped
+from theory._core.results import Prediction
 from torchamp import GLM
 from torchamp._core.gaussian_rules import normal_points
 
@@ -22,9 +22,9 @@ def gibbs_from(model: GLM, best: Prediction) -> Prediction:
         wrong = 2 * best.label_mse / (labels[1] - labels[0]) ** 2
     elif labels is not None:
         require_white(model, "With three labels or more, gibbs")
-        k, shape = model.unit_count, np.shape(best.alpha)
-        overlaps = np.reshape(best.overlap, (-1, k, k))
-        wrong = shaped([_disagreement(model, m) for m in overlaps], shape)
+        overlaps = np.reshape(best.overlap, (-1, model.unit_count, model.unit_count))
+        wrong = np.reshape([_disagreement(model, m) for m in overlaps], np.shape(best.alpha))
+        wrong = wrong if wrong.ndim else float(wrong)
     return Prediction(
         alpha=best.alpha,
         overlap=best.overlap,

@@ -55,9 +55,8 @@ class Task:
         means, slopes, rests = (part.numpy().reshape(clusters.shifts.shape) for part in parts)
         self.slope = slopes @ clusters.probs
         self.fitted_means = (means * clusters.probs) @ clusters.basis @ clusters.basis.T
-        missed = (means - self.fitted_means) ** 2 + self.modes.rho * (
-            slopes - self.slope[:, None]
-        ) ** 2
+        uneven = self.modes.rho * (slopes - self.slope[:, None]) ** 2
+        missed = (means - self.fitted_means) ** 2 + uneven
         self.unexplained = (rests + missed) @ clusters.probs
 
     def pairs(self, student: Trained, teachers: np.ndarray) -> FieldPairs:

@@ -7,18 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from theory._core.arguments import as_alphas, as_count, as_glm, as_number, float64
+from theory._core.arguments import as_alphas, as_count, as_glm, float64
 from theory._core.inputs import require_white
-from theory._core.results import StudentPrediction, shaped
-from theory._students.covariances import LARGEST_NORM, first_covariance, overlaps_of
+from theory._core.results import StudentPrediction
+from theory._students.one_pass import first_covariance, follow
 from theory._students.sample_rules import Labels, PairRule, Samples, SobolRule, network_of
 from torchamp import GLM, GLMData, priors
 
-_MARGINS: tuple[float, ...] = (
-    -1.0,
-    0.0,
-    1.0,
-)  # where the usual activations and losses have their corners
+# Where the usual activations and losses have their corners.
+_MARGINS: tuple[float, ...] = (-1.0, 0.0, 1.0)
 # Relative, for the two rules. A corner makes the flow on Sobol points jump by about the second.
 _TOLERANCES = {PairRule: 1e-7, SobolRule: 3e-5}
 
@@ -60,58 +57,30 @@ def online_sgd(
     >>> online_sgd(model, [0, 10, 100], lr=0.5, overlap=0.03).overlap.round(2)
     array([0.03, 0.8 , 1.  ])
     """
-    from scipy.integrate import solve_ivp
-
     require_white(as_glm(model), "One-pass theory")
     if model.complex_valued:
         raise NotImplementedError(f"Students are real, and {model.prior} is complex.")
     alphas, student = as_alphas(alpha), model if student is None else student
-    lr, decay = as_number("lr", lr, "(0, inf)"), as_number("weight_decay", weight_decay, "[0, inf)")
     if k is None:
         usual = (student if isinstance(student, GLM) else model).unit_count
         k = usual if overlap is None else len(np.atleast_1d(overlap))
     start = first_covariance(model, as_count("k", k), overlap, self_overlap, teacher_overlap)
-    learner, labels, end = _Learner(student, k, loss), Labels(model, start[-1, -1]), alphas.max()
+    learner, labels = _Learner(student, k, loss), Labels(model, start[-1, -1])
     rule = (
         PairRule(labels, learner.bends) if len(start) == 2 else SobolRule(labels, k, start[k:, k:])
     )
 
-    def flow(_: float, flat: np.ndarray) -> np.ndarray:
-        C = flat.reshape(start.shape)
-        if not np.abs(C).max() < LARGEST_NORM:
-            raise ArithmeticError(f"The student's weights diverge with lr = {lr:g}; lower it.")
+    def averages(C: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         samples = rule(C)
-        pulls = lr * learner.forces(samples)
-        weighted, change = samples.weights * pulls.T, np.zeros_like(C)
-        change[:k] = (weighted @ samples.fields).numpy() - lr * decay / end * C[:k]
-        change += change.T
-        change[:k, :k] += (weighted @ pulls).numpy()
-        if spherical:
-            rates = np.diag(change) / np.maximum(np.diag(C), 1e-300) / 2
-            change -= (rates[:, None] + rates) * C
-        return change.ravel()
+        forces = learner.forces(samples)
+        weighted = samples.weights * forces.T
+        return (weighted @ samples.fields).numpy(), (weighted @ forces).numpy()
 
-    times, order = np.unique(alphas, return_inverse=True)
-    path, tolerance = start[None], _TOLERANCES[type(rule)]
-    if end > 0:
-        solved = solve_ivp(
-            flow, (0, end), start.ravel(), "RK45", times, rtol=tolerance, atol=1e-3 * tolerance
-        )
-        if not solved.success:
-            raise ArithmeticError(f"The student's weights diverge with lr = {lr:g}; lower it.")
-        path = solved.y.T.reshape(-1, *start.shape)
-    label_mse, wrong = np.array([learner.errors(rule(C), model) for C in path])[order.ravel()].T
-    path = path[order.ravel()]
-    fields = {
-        "alpha": alphas.ravel(),
-        "weight_decay": np.full(alphas.size, decay),
-        "label_mse": label_mse,
-        "misclassification": wrong if model.has_classes else None,
-        **overlaps_of(model, path, k),
-    }
-    return StudentPrediction(
-        **{name: shaped(values, alphas.shape) for name, values in fields.items()}
-    )
+    def errors(C: np.ndarray) -> tuple[float, float]:
+        return learner.errors(rule(C), model)
+
+    solver = {"rtol": _TOLERANCES[type(rule)], "atol": 1e-3 * _TOLERANCES[type(rule)]}
+    return follow(model, start, averages, errors, alphas, lr, weight_decay, spherical, **solver)
 
 
 class _Learner:
@@ -124,10 +93,8 @@ class _Learner:
                     f"These equations are for real, free weights, and not for {student.prior}. "
                     "Pass student=GLM(Gaussian(), channel)."
                 )
-            self._network, self.bends = (
-                network_of(student.channel, k),
-                (*_MARGINS, *student.channel.kinks),
-            )
+            self._network = network_of(student.channel, k)
+            self.bends += tuple(student.channel.kinks)
         elif not callable(student) or not (callable(loss) or loss in (None, "square")):
             raise TypeError(
                 "student must be a GLM, or a function of the fields. For a function, loss must be "

@@ -1,22 +1,19 @@
 """One-pass SGD in the erf committee: the differential equations of Saad and Solla."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 
-from theory._core.arguments import (
-    as_alphas,
-    as_count,
-    as_float,
-    as_glm,
-    as_number,
-)
+from theory._core.arguments import as_alphas, as_count, as_float, as_glm
 from theory._core.inputs import require_white
-from theory._core.results import StudentPrediction, shaped
-from theory._students.covariances import LARGEST_NORM, first_covariance, overlaps_of
+from theory._core.results import StudentPrediction
+from theory._students.one_pass import first_covariance, follow
 from torchamp import GLM
 from torchamp.channels import SoftCommittee
+
+_SOLVER: dict[str, Any] = {"method": "DOP853", "rtol": 1e-10, "atol": 1e-13}
 
 
 @torch.no_grad()
@@ -53,8 +50,6 @@ def saad_solla(
     >>> saad_solla(model, [0, 50, 1000], lr=1.0).label_mse.round(3)
     array([0.395, 0.028, 0.012])
     """
-    from scipy.integrate import solve_ivp
-
     channel, alphas = as_glm(model).channel, as_alphas(alpha)
     if not (isinstance(channel, SoftCommittee) and channel.activation == "erf"):
         raise NotImplementedError(
@@ -62,7 +57,6 @@ def saad_solla(
             "any other, use online_sgd."
         )
     require_white(model, "One-pass theory")
-    lr, decay = as_number("lr", lr, "(0, inf)"), as_number("weight_decay", weight_decay, "[0, inf)")
     if k is None:
         k = channel.k if overlap is None else len(np.atleast_1d(overlap))
     start = first_covariance(
@@ -71,32 +65,13 @@ def saad_solla(
     # The error is sum_a weights[a] erf(a / sqrt 2) + noise, over the student's units and then the
     # teacher's.
     weights = np.array([*(-w for w in (channel.output_weights * k)[:k]), *channel.output_weights])
-    noise, end = as_float("noise", channel.noise), alphas.max()
+    noise = as_float("noise", channel.noise)
 
-    def flow(_: float, flat: np.ndarray) -> np.ndarray:
-        C = flat.reshape(start.shape)
-        drift, diffusion = _drift_and_diffusion(C, k, weights, noise)
-        change = np.zeros_like(C)
-        change[:k] = lr * (drift - decay / end * C[:k])
-        change += change.T
-        change[:k, :k] += lr**2 * diffusion
-        return change.ravel()
+    def errors(C: np.ndarray) -> tuple[float, float]:
+        return _correlations(C) @ weights @ weights + noise, 0.0
 
-    times, order = np.unique(alphas, return_inverse=True)
-    path = np.stack([start] * alphas.size)
-    if end > 0:
-        solved = solve_ivp(flow, (0, end), start.ravel(), "DOP853", times, rtol=1e-10, atol=1e-13)
-        if not (solved.success and np.abs(solved.y).max() < LARGEST_NORM):
-            raise ArithmeticError(f"The student's weights diverge with lr = {lr:g}; lower it.")
-        path = solved.y.T.reshape(-1, *start.shape)[order.ravel()]
-    fields = {
-        "alpha": alphas.ravel(),
-        "weight_decay": np.full(alphas.size, decay),
-        "label_mse": _correlations(path) @ weights @ weights + noise,
-        **overlaps_of(model, path, k),
-    }
-    shaped_fields = {name: shaped(values, alphas.shape) for name, values in fields.items()}
-    return StudentPrediction(**shaped_fields, misclassification=None)
+    averages = functools.partial(_drift_and_diffusion, k=k, weights=weights, noise=noise)
+    return follow(model, start, averages, errors, alphas, lr, weight_decay, **_SOLVER)
 
 
 def _correlations(C: np.ndarray) -> np.ndarray:
@@ -118,13 +93,12 @@ def _tilted(C: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 def _drift_and_diffusion(
     C: np.ndarray, k: int, weights: np.ndarray, noise: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """E d_i a, for each student unit and field, and E d_i d_j; with lr = 1."""
+    """As in `one_pass.py`, in closed form."""
     output = -weights[:k]
     slope, once = _tilted(C, k)
     # By Stein's lemma, E a erf(b / sqrt 2) is Cov(a, b) times the mean slope at b.
     drift = np.einsum("iab,ib,b->ia", once, _tilted(once, len(C))[0], weights)
     second_slope, twice = _tilted(once, k)
     error = _correlations(twice) @ weights @ weights + noise
-    return (output * slope)[:, None] * drift, np.outer(
-        output * slope, output
-    ) * second_slope * error
+    diffusion = np.outer(output * slope, output) * second_slope * error
+    return (output * slope)[:, None] * drift, diffusion
