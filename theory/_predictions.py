@@ -21,9 +21,23 @@ def bayes_optimal(
 ) -> Prediction:
     """The best that any algorithm can do: the global maximum of the free entropy.
 
-    `alpha` is a number or an array, and the fields of the result have its shape. Here and below, a
-    spiked model takes its `noise` instead, by name or in the same place. With inputs in clusters,
-    the errors differ between teachers. They are then averaged, unless a `teacher` is given.
+    For a `GLM`, with the free entropies Phi_X of the prior and Phi_out of the channel::
+
+        f = sup_m inf_mh [Phi_X(mh) + alpha Phi_out(m) - m mh / 2],      mse = E x^2 - m
+
+    Args:
+        model: the teacher's, of any family that has a theory.
+        alpha: M / N, as a number or an array.
+        noise: for a model whose difficulty is set by a noise, such as a spiked one. It may also
+            stand in the place of `alpha`.
+        teacher: its weights, for inputs in clusters, where the errors differ between teachers. By
+            default they are averaged over teachers.
+
+    Returns:
+        A `Prediction`, whose fields have the shape of `alpha`.
+
+    References:
+        Barbier, Krzakala, Macris, Miolane and Zdeborová, arXiv:1708.03395.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
@@ -39,8 +53,18 @@ def amp_limit(
 ) -> Prediction:
     """Where AMP ends from an uninformed start: the first local maximum of the free entropy.
 
-    `student` is the model that AMP assumes, if that is not the teacher's; or an `Unrolled` net,
-    whose last layer is then repeated. Check the result's `replicon`.
+    Args:
+        model, alpha, noise, teacher: as in `bayes_optimal`.
+        student: the model that AMP assumes, if that is not the teacher's; or an `Unrolled` net,
+            whose last layer is then repeated. Check the result's `replicon`.
+
+    Returns:
+        A `Prediction` at the limit of `state_evolution`, in the shape of `alpha`.
+
+    References:
+        Barbier, Krzakala, Macris, Miolane and Zdeborová, arXiv:1708.03395.
+
+        For a student with another model: Takahashi and Kabashima, arXiv:2001.02824.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
@@ -57,8 +81,14 @@ def amp_limit(
 def gibbs(model: Any, alpha: Any) -> Prediction:
     """The errors of one network drawn from the posterior of a `GLM`, with its channel's noise.
 
-    Its squared errors are twice those of the posterior mean. With three labels or more, its
-    misclassification comes from Sobol points, to about three digits.
+    By the Nishimori identity, its squared errors are twice those of the posterior mean. With three
+    labels or more, its misclassification comes from Sobol points, to about three digits.
+
+    Args:
+        model, alpha: as in `bayes_optimal`.
+
+    Returns:
+        A `Prediction`, in the shape of `alpha`. Its `variance` is the error of the posterior mean.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
@@ -80,14 +110,27 @@ def state_evolution(
     student: Any = None,
     teacher: Any = None,
 ) -> Prediction:
-    """Undamped AMP after each of `steps` steps of mh = 2 alpha Phi_out'(m), m = 2 Phi_X'(mh).
+    """The errors of undamped AMP after each step. For a `GLM`, its overlap m follows::
 
-    It starts from `overlap`, or by default from where `GAMP(model)` starts. A symmetric fixed point
-    is left by a nudge: 1e-6 of overlap, or 1e-3 between hidden units.
+        mh = 2 alpha Phi_out'(m),      m <- 2 Phi_X'(mh)
 
-    Given the `singular_values` of F, it follows `VAMP` instead, and has no `free_entropy`. It
-    also follows `VAMP` for inputs that are not white. `student` is as in `amp_limit`; a net takes
-    its layers in turn.
+    A symmetric fixed point is left by a nudge: 1e-6 of overlap, or 1e-3 between hidden units. For
+    inputs that are not white, it follows `VAMP`.
+
+    Args:
+        model, alpha, noise, teacher: as in `bayes_optimal`, with one alpha or noise.
+        steps: how many to take.
+        overlap: at the start. By default, that with which `GAMP(model)` starts.
+        singular_values: of F. It then follows `VAMP`, and has no `free_entropy`.
+        student: as in `amp_limit`. A net takes its layers in turn.
+
+    Returns:
+        A `Prediction`, with an entry for each step.
+
+    References:
+        Bayati and Montanari, arXiv:1001.3448.
+
+        For VAMP: Rangan, Schniter and Fletcher, arXiv:1610.03082.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(noise=0.0))
@@ -108,7 +151,19 @@ def state_evolution(
 
 @torch.no_grad()
 def free_entropy(model: Any, alpha: Any = None, overlap: Any = None, *, noise: Any = None) -> Any:
-    """ln Z / N, or, given `overlap` and one alpha, the landscape f(m) = inf_mh f(m, mh).
+    """ln Z / N, or the landscape of which it is the maximum. For a `GLM` that is::
+
+        f(m) = inf_mh [Phi_X(mh) + alpha Phi_out(m) - m mh / 2]
+
+    Args:
+        model, alpha, noise: as in `bayes_optimal`.
+        overlap: the values of m at which to give f, for one alpha. For K units, K x K matrices.
+
+    Returns:
+        A number for each overlap, or without `overlap`, the maximum for each alpha.
+
+    References:
+        Barbier, Krzakala, Macris, Miolane and Zdeborová, arXiv:1708.03395.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
@@ -127,10 +182,14 @@ def free_entropy(model: Any, alpha: Any = None, overlap: Any = None, *, noise: A
 
 @torch.no_grad()
 def fixed_points(model: Any, alpha: Any = None, *, noise: Any = None) -> list[Branch]:
-    """Every branch of fixed points, stable or not, from the least informed to the best.
+    """Every branch of fixed points of `state_evolution`, stable or not.
 
-    For an array of alpha, each branch holds the values at which it exists, in order, together with
-    its own ends, so that the branches join when drawn.
+    Args:
+        model, alpha, noise: as in `bayes_optimal`.
+
+    Returns:
+        A list of `Branch`, from the least informed to the best. For an array of alpha, each holds
+        the values at which it exists, in order, and its own ends, so that the branches join.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())

@@ -28,6 +28,15 @@ def thresholds(model: Any) -> Thresholds:
     With several jumps, these describe the last. With none, but an error that reaches zero at a
     finite alpha, `it`, `algorithmic` and `spinodal` are all that alpha.
 
+    Args:
+        model: as in `bayes_optimal`.
+
+    Returns:
+        `Thresholds`, as values of alpha, or of the noise for a model that is set by one.
+
+    References:
+        Barbier, Krzakala, Macris, Miolane and Zdeborová, arXiv:1708.03395.
+
     >>> import torchamp as ta
     >>> t = thresholds(ta.GLM(ta.priors.GaussBernoulli(0.1), ta.channels.Linear(noise=0.0)))
     >>> t.it, round(t.algorithmic, 6), t.instability
@@ -62,7 +71,14 @@ def _read_off(landscape: Landscape) -> Thresholds:
 
 
 def phase_diagram(make_model: Callable[[float], Any], values: Iterable[float]) -> PhaseDiagram:
-    """The thresholds of `make_model(value)` for each value of a parameter.
+    """The `thresholds` of a model, as one of its parameters varies.
+
+    Args:
+        make_model: a function from the parameter's value to the model.
+        values: of the parameter.
+
+    Returns:
+        A `PhaseDiagram`, with an entry for each value.
 
     >>> import torchamp as ta
     >>> def sparse(density):

@@ -17,7 +17,9 @@ from torchamp.channels import Sign
 
 @dataclasses.dataclass(frozen=True)
 class LargeCommittee:
-    """A model for theory alone. For it, `alpha` means alpha / K, and free entropies are per unit.
+    """The sign committee with Gaussian weights and very many units, as a model for theory alone.
+
+    For it, `alpha` means alpha / K, and free entropies are per unit.
 
     `overlap` is q, the overlap of a unit with its own teacher. The sum of the units' signs is then
     Gaussian, with overlap gamma = (2 / pi)(1 - q + arcsin q), and::
@@ -25,6 +27,9 @@ class LargeCommittee:
         f / K = (q + ln(1 - q)) / 2 + (alpha / K) Phi_out(gamma)
 
     with the Phi_out of the perceptron. The plateau q = 0 is stable at every alpha / K.
+
+    References:
+        Aubin, Maillard, Barbier, Krzakala, Macris and Zdeborová, arXiv:1806.05451.
 
     >>> import theory
     >>> t = theory.thresholds(LargeCommittee())

@@ -49,9 +49,17 @@ def coupled_design(
     It has one block where coupling would not help. Raises `ValueError` if no design works.
 
     Args:
+        model: with white inputs, and no design of its own.
+        alpha: M / N, above the model's information-theoretic threshold.
         blocks, width, forward, seed_alpha: as in `CoupledGLM`. Those given are kept.
         steps: the most that state evolution may take.
         dtype: that of the run, by default torch's. In float64 a wave gets further.
+
+    Returns:
+        A `CoupledGLM`, with the model's prior and channel.
+
+    References:
+        Krzakala, Mézard, Sausset, Sun and Zdeborová, arXiv:1109.4424.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.GaussBernoulli(0.4), ta.channels.Linear())

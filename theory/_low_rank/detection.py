@@ -23,7 +23,20 @@ class Detection:
 
 
 def detection(noise: Any) -> Detection:
-    """With s = 1 / noise, mean = -(ln(1 - s) + s) / 4. From a noise of 1 down, it is infinite.
+    """How well the best test tells a spiked Wigner matrix, with weights -1 and 1, from pure noise.
+
+    With s = 1 / noise, the log-likelihood ratio and the test's error are given by::
+
+        mean = -(ln(1 - s) + s) / 4,      variance = 2 mean,      error = erfc(sqrt(mean) / 2)
+
+    Args:
+        noise: a number or an array. From 1 down, the mean is infinite and the test never errs.
+
+    Returns:
+        A `Detection`, whose fields have the shape of `noise`.
+
+    References:
+        El Alaoui, Krzakala and Jordan, arXiv:1806.09588.
 
     >>> round(detection(2.0).error, 4), detection(0.9).error
     (0.8765, 0.0)

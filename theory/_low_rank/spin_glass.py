@@ -22,9 +22,20 @@ class SpinGlass:
 
 
 def spin_glass(model: SherringtonKirkpatrick) -> SpinGlass:
-    """With b = 1 / temperature and u = b (field + sqrt(q) z)::
+    """The replica-symmetric solution of the Sherrington-Kirkpatrick model.
+
+    With b = 1 / temperature, a standard normal z, and u = b (field + sqrt(q) z)::
 
         q = E tanh(u)^2,      -b f = b^2 (1 - q)^2 / 4 + E ln(2 cosh u)
+
+    Args:
+        model: gives the temperature and the field.
+
+    Returns:
+        A `SpinGlass`, with the overlap q, the magnetisation E tanh(u) and the free energy f.
+
+    References:
+        Bolthausen, arXiv:1201.2891.
 
     >>> round(spin_glass(SherringtonKirkpatrick(temperature=2.0)).free_energy, 6)
     -1.511294
@@ -43,7 +54,20 @@ def spin_glass(model: SherringtonKirkpatrick) -> SpinGlass:
 
 
 def almeida_thouless(field: float) -> float:
-    """The temperature below which E sech(u)^4 exceeds its square, and the TAP equations fail.
+    """The line below which replica symmetry breaks, and the TAP equations fail.
+
+    With u as in `spin_glass`, it is where::
+
+        E sech(u)^4 = temperature^2
+
+    Args:
+        field: the external field, from -10 to 10.
+
+    Returns:
+        The temperature on that line.
+
+    References:
+        Bolthausen, arXiv:1201.2891.
 
     >>> round(almeida_thouless(0.5), 6)
     0.535105

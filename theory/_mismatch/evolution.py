@@ -60,6 +60,16 @@ def best_penalty(model: GLM, alpha: Any) -> Any:
     That is scikit-learn's `Lasso(penalty / M)`. For linear labels it also has the least `mse`.
     The search runs from 1e-6 to 100 times the deviation of the labels.
 
+    Args:
+        model: the teacher, with one hidden unit and white inputs.
+        alpha: M / N, as a number or an array.
+
+    Returns:
+        A penalty for each alpha.
+
+    References:
+        Bayati and Montanari, IEEE Trans. Inf. Theory 58, 1997.
+
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.GaussBernoulli(0.1), ta.channels.Linear(0.01))
     >>> round(best_penalty(model, 0.5), 2)

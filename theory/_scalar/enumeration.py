@@ -47,7 +47,7 @@ def enumerate_posterior(
     overlap: float = 0.0,
     conjugate: float = 0.0,
 ) -> Enumeration:
-    """Exactly, for a prior with two values, at a cost of M 2^n for each instance.
+    """Sum the posterior of small instances exactly, at a cost of M 2^n for each.
 
     `t` runs along the interpolation that proves the replica formula. With m = overlap, mh =
     conjugate, v known and w hidden, the student sees::
@@ -57,6 +57,20 @@ def enumerate_posterior(
 
     At t = 0 this is the real problem. At t = 1 it is two scalar channels, whose free entropy is
     Phi_X(mh) + alpha Phi_out(m).
+
+    Args:
+        model: with one hidden unit, white inputs, and a prior with two values.
+        n: the number of weights, up to 24.
+        alpha: M / N.
+        instances: how many to average over.
+        seed: of those instances.
+        t, overlap, conjugate: as above.
+
+    Returns:
+        An `Enumeration`, with the means over instances and their standard errors.
+
+    References:
+        Barbier, Krzakala, Macris, Miolane and Zdeborová, arXiv:1708.03395.
 
     >>> import torchamp as ta
     >>> model = GLM(ta.priors.Rademacher(), ta.channels.Sign())

@@ -17,6 +17,15 @@ def donoho_tanner(alpha: Any) -> Any:
 
         alpha = 2 phi(t) / (t + 2 (phi(t) - t Phi(-t))),      nonzeros / M = 1 - t Phi(-t) / phi(t)
 
+    Args:
+        alpha: M / N, in (0, 1], as a number or an array.
+
+    Returns:
+        nonzeros / M, for each alpha.
+
+    References:
+        Donoho and Tanner, J. Amer. Math. Soc. 22, 1.
+
     >>> round(donoho_tanner(0.5), 6)
     0.38569
     """

@@ -45,10 +45,17 @@ def convex_student(
 
     Args:
         model: any real teacher with one hidden unit.
+        alpha: M / N, as a number or an array.
         loss: as in `Student.fit`. "square" is ridge regression, and "hinge" a linear SVM.
         weight_decay: by default, the best at each alpha. It is 1 / C in scikit-learn's terms.
         teacher: its weights, for the curve of that one teacher. By default it is a typical one, or
             with clusters the mean over teachers.
+
+    Returns:
+        A `StudentPrediction`, whose fields have the shape of `alpha`.
+
+    References:
+        Loureiro, Gerbelot, Cui, Goldt, Krzakala, Mézard and Zdeborová, arXiv:2102.08127.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(noise=0.5))

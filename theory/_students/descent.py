@@ -33,12 +33,22 @@ def gradient_descent(
     """A linear student after `steps` of `fit(loss="square", batch_size=None, anneal=False)`.
 
     Along an eigenvector of F^T F with eigenvalue e, each step multiplies the distance from the
-    minimum by 1 - lr (e + weight_decay). The teacher may have any channel with one unit.
+    minimum by 1 - lr (e + weight_decay).
 
     Args:
+        model: any real teacher with one hidden unit and white inputs.
+        alpha: M / N.
+        lr: the learning rate, at most 2 / ((1 + sqrt(alpha))^2 + weight_decay).
         steps: a number or an array. By default, the one at which to stop: that with the least
             error on new labels. It is at most 1e9, where stopping early gains nothing.
+        weight_decay: as in `convex_student`.
         self_overlap: w . w / N of the random start. By default that of a new `Student`.
+
+    Returns:
+        A `StudentPrediction`, whose fields have the shape of `steps`.
+
+    References:
+        Advani, Saxe and Sompolinsky, Neural Networks 132, 428.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(noise=0.5))

@@ -46,11 +46,18 @@ def online_sgd(
 
     Args:
         model: any real teacher.
+        alpha, lr: as in `saad_solla`.
         student: the model of a `Student`, by default the teacher's. Or any differentiable function
             from fields (..., k) to an output (...), whose loss is by default the square.
         loss: as in `Student.fit`.
         spherical: each unit is scaled back to its first norm after each step.
         k, weight_decay, overlap, self_overlap, teacher_overlap: as in `saad_solla`.
+
+    Returns:
+        A `StudentPrediction`, whose fields have the shape of `alpha`.
+
+    References:
+        Goldt, Advani, Saxe, Krzakala and Zdeborová, arXiv:1906.08632.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Abs())

@@ -17,9 +17,20 @@ def ridge_curve(
 ) -> StudentPrediction:
     """The errors of scikit-learn's `Ridge(weight_decay)`, fitted to so many rows like these.
 
-    It is the Gaussian covariate model in which the teacher's one feature is the label itself. X and
-    y stand for the whole population, so they should have several times as many rows as `samples`.
-    `label_mse` is the squared error on new rows, and `training_loss` half of that on its own.
+    It is the Gaussian covariate model in which the teacher's one feature is the label itself.
+
+    Args:
+        X, y: a dense matrix, and a label for each of its rows. They stand for the whole
+            population, so they should have several times as many rows as `samples`.
+        samples: the rows in a training set, as a number or an array.
+        weight_decay: by default, the best for each number of rows.
+
+    Returns:
+        A `StudentPrediction`, in the shape of `samples`. `label_mse` is the squared error on new
+        rows, and `training_loss` half of that on its own.
+
+    References:
+        Loureiro, Gerbelot, Cui, Goldt, Krzakala, Mézard and Zdeborová, arXiv:2102.08127.
 
     >>> import numpy as np
     >>> X = np.random.default_rng(0).normal(size=(2000, 50))

@@ -38,12 +38,22 @@ def saad_solla(
 
     Args:
         model: has a `SoftCommittee` with erf units.
+        alpha: the samples seen so far, over N, as a number or an array.
+        lr: the learning rate.
         k: the student's hidden units, by default as many as the teacher's.
         weight_decay: as in `Student.fit`, on a training set of max(alpha) N samples.
         overlap: at the start, w^T x / N, of shape (k, K). By default 1e-3 on the diagonal. The time
             spent on the plateau depends on it, so pass a real run's own to compare with that run.
         self_overlap: at the start, w^T w / N. By default that of a new `Student`.
         teacher_overlap: x^T x / N. By default its mean under the prior.
+
+    Returns:
+        A `StudentPrediction`, whose fields have the shape of `alpha`.
+
+    References:
+        Saad and Solla, Phys. Rev. E 52, 4225.
+
+        Goldt, Advani, Saxe, Krzakala and Zdeborová, arXiv:1906.08632.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.SoftCommittee(2, noise=0.01))

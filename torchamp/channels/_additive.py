@@ -49,6 +49,9 @@ class Additive(JointChannel):
 class Linear(Additive):
     """y = z + sqrt(noise) w: regression and compressed sensing. For complex z, w is complex too.
 
+    Args:
+        noise: a variance. w is a standard normal.
+
     >>> Linear(noise=1.0).score(torch.tensor(2.0), torch.tensor(0.0), torch.tensor(1.0))
     (tensor(1.), tensor(-0.5000))
     """
@@ -108,6 +111,12 @@ class Rectifier(Additive):
 class Abs(Rectifier):
     """y = |z| + sqrt(noise) w: phase retrieval, real or complex.
 
+    Args:
+        noise: a variance. w is a standard normal.
+
+    References:
+        Maillard, Loureiro, Krzakala and Zdeborová, arXiv:2006.05228.
+
     >>> Abs().sample(torch.tensor([-2.0, 0.5]))
     tensor([2.0000, 0.5000])
     """
@@ -150,6 +159,9 @@ class Abs(Rectifier):
 
 class ReLU(Rectifier):
     """y = max(z, 0) + sqrt(noise) w.
+
+    Args:
+        noise: a variance. w is a standard normal.
 
     >>> ReLU().sample(torch.tensor([-2.0, 0.5]))
     tensor([0.0000, 0.5000])

@@ -56,19 +56,44 @@ class Channel(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def score(self, y: Tensor, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
-        """g = d ln Z_out / d omega and dg = d g / d omega.
+        """The channel's half of a step of AMP::
 
-        y, omega and V > 0 broadcast against each other, and both results have their common shape.
+            g = d ln Z_out / d omega,      dg = d g / d omega
+
+        Args:
+            y: the labels.
+            omega, V: the mean of each field z before its label is seen, and its variance V > 0.
+
+        Returns:
+            g and dg, in the shape to which y, omega and V broadcast.
+
+        References:
+            Rangan, Generalized approximate message passing, ISIT 2011.
         """
 
     def log_partition(self, y: Tensor, omega: Tensor, V: Tensor) -> Tensor:
-        """ln Z_out, with shapes as in `score`."""
+        """The log probability, or log density, of the label y when z ~ N(omega, V).
+
+        Args:
+            y, omega, V: as in `score`.
+
+        Returns:
+            ln Z_out, for each label.
+        """
         raise NotImplementedError(
             f"Define {type(self).__name__}.log_partition(y, omega, V) for theory and predictions."
         )
 
     def sample(self, z: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """One label for each field. The generator must be on the device of z."""
+        """Draw y ~ P_out(. | z).
+
+        Args:
+            z: the fields.
+            generator: on the device of z. By default, torch's global one.
+
+        Returns:
+            One label for each field.
+        """
         if self.labels is None:
             raise NotImplementedError(
                 f"Define {type(self).__name__}.sample(z, generator) to draw continuous labels."
@@ -79,17 +104,39 @@ class Channel(nn.Module, abc.ABC):
         return labels[(uniform_like(log_probs[..., 0], generator)[..., None] >= cumulative).sum(-1)]
 
     def label_log_likelihood(self, y: Tensor, z: Tensor) -> Tensor:
-        """ln P_out(y | z), which is ln Z_out as V vanishes."""
+        """The limit of `log_partition` as V vanishes.
+
+        Args:
+            y, z: labels and fields, which broadcast against each other.
+
+        Returns:
+            ln P_out(y | z), for each pair.
+        """
         return self.log_partition(y, z, self._isotropic(torch.finfo(z.dtype).eps ** 2, z))
 
     def log_partition_and_score(
         self, y: Tensor, omega: Tensor, V: Tensor, *, tails: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """ln Z_out, g and dg at once. Without `tails`, very unlikely labels may be inexact."""
+        """`log_partition` and `score` at once, which most channels get from one computation.
+
+        Args:
+            y, omega, V: as in `score`.
+            tails: if False, very unlikely labels may be inexact, which is faster.
+
+        Returns:
+            ln Z_out, g and dg.
+        """
         return self._evidence(y, omega, V)
 
     def predictive_probabilities(self, omega: Tensor, V: Tensor) -> Tensor:
-        """Z_out for each label, along a new last axis."""
+        """The probability Z_out of each possible label, when z ~ N(omega, V).
+
+        Args:
+            omega, V: as in `score`.
+
+        Returns:
+            The probabilities, along a new last axis, in the order of `labels`.
+        """
         if self.labels is None:
             raise TypeError(
                 f"{self} has continuous labels, so no label has a probability. "
@@ -100,7 +147,14 @@ class Channel(nn.Module, abc.ABC):
         return self.log_partition(labels, omega, V).softmax(-1)
 
     def predictive_moments(self, omega: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean and variance of the label when z ~ N(omega, V)."""
+        """The moments of the label when z ~ N(omega, V).
+
+        Args:
+            omega, V: as in `score`.
+
+        Returns:
+            The mean and the variance of y, for each field.
+        """
         if self.labels is None:
             return label_moments(self, omega, V)
         labels, probs = constant(self.labels, omega), self.predictive_probabilities(omega, V)
@@ -108,26 +162,46 @@ class Channel(nn.Module, abc.ABC):
         return mean, (probs * (labels - mean[..., None]).square()).sum(-1)
 
     def predictive_edges(self, omega: Tensor, V: Tensor) -> Tensor:
-        """Edges of panels that cover a continuous label's law, from (rows, 1) to (rows, edges)."""
+        """Where a quadrature over a continuous label should put the edges of its panels.
+
+        Args:
+            omega, V: as in `score`, of shape (rows, 1).
+
+        Returns:
+            Edges that cover the law of y, tails included, in any order, of shape (rows, edges).
+        """
         return label_edges(self, omega[:, 0], V[:, 0])
 
     def best_symmetry(self, overlap: np.ndarray, signs: bool) -> np.ndarray:
-        """The signed permutation of the units that best matches an estimate to the teacher.
+        """Match an estimate's units to the teacher's, by a move that leaves every label unchanged.
 
-        It multiplies the estimate from the right, and leaves every label unchanged. `overlap` is
-        estimate^T teacher / N, and `signs` says whether the prior allows units to change sign.
+        Args:
+            overlap: estimate^T teacher / N, of shape (k, k).
+            signs: whether the prior allows units to change sign.
+
+        Returns:
+            The best signed permutation matrix. It multiplies the estimate from the right.
         """
         return np.eye(self.k)
 
     @torch.no_grad()
     def is_sign_symmetric(self) -> bool:
-        """Whether z and -z give the same labels."""
+        """Test the score at a few fields, for P_out(y | z) = P_out(y | -z).
+
+        Returns:
+            Whether the labels hide the sign of the teacher.
+        """
         omega = self._probe_fields(4)[:, None]
         y, V = self._probe_labels(), self._isotropic(0.5, omega)
         forward, backward = self.score(y, omega, V)[0], self.score(y, -omega, V)[0]
         return bool((forward + backward).abs().max() <= 1e-7 * forward.abs().max())
 
     def extra_repr(self) -> str:
+        """What `repr` shows between its brackets.
+
+        Returns:
+            A description, such as the arguments that differ from their defaults.
+        """
         return describe(self)
 
     def _served_by(self, backend: str) -> Self:

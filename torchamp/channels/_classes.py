@@ -49,7 +49,14 @@ class Race(VectorChannel):
         return self._for_all_labels(omega, V, with_information=False)[0]
 
     def fisher_information(self, omega: Tensor, V: Tensor) -> tuple[Tensor, ...]:
-        """Each label's probability, and E g g^T over them, at the cost of a single label."""
+        """The information in a label, summed over all classes at the cost of a single one.
+
+        Args:
+            omega, V: as in `score`.
+
+        Returns:
+            Each label's probability, (..., k), and E g g^T over the labels, (..., k, k).
+        """
         return self._for_all_labels(omega, V, with_information=True)
 
     def _visible(self, matrices: Tensor) -> Tensor:
@@ -107,6 +114,12 @@ class Argmax(Race):
     For k > 3, the score takes the units for independent but for a part that they all share. That
     is exact as N grows.
 
+    Args:
+        k: the number of classes, from 2 to 256.
+
+    References:
+        Cornacchia, Mignacco, Veiga, Gerbelot, Loureiro and Zdeborová, arXiv:2203.12094.
+
     >>> Argmax(3).sample(torch.tensor([[0.3, 1.0, -2.0]]))
     tensor([1.])
     """
@@ -120,6 +133,10 @@ class Argmax(Race):
 
 class Softmax(Race):
     """P(y | z) = exp(gain z_y) / sum_l exp(gain z_l), and otherwise as `Argmax`.
+
+    Args:
+        k: the number of classes, from 2 to 256.
+        gain: an inverse temperature. As it grows, the channel becomes `Argmax`.
 
     >>> Softmax(4).log_partition(torch.tensor(2.0), torch.zeros(4), torch.eye(4)).exp()
     tensor(0.2500)

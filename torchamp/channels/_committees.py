@@ -42,6 +42,12 @@ class Committee(_SignUnits):
     omega and g have shape (..., k), and V and dg (..., k, k). For k > 2 the score uses each unit's
     own variance and the mean correlation between units.
 
+    Args:
+        k: hidden units, up to 31.
+
+    References:
+        Aubin, Maillard, Barbier, Krzakala, Macris and Zdeborová, arXiv:1806.05451.
+
     >>> Committee(2).sample(torch.tensor([[0.3, 1.0], [0.3, -1.0]]))
     tensor([1., 0.])
     """
@@ -90,6 +96,9 @@ class Parity(_SignUnits):
     """The parity machine: y = prod_l sign(z_l), with shapes as in `Committee`.
 
     For k > 2 the score ignores correlations between units, which vanish by symmetry.
+
+    Args:
+        k: hidden units, up to 31.
 
     >>> Parity(2).sample(torch.tensor([[-0.3, -1.0], [0.3, -1.0]]))
     tensor([ 1., -1.])

@@ -28,6 +28,9 @@ def _scale_mixture(spacing: float) -> tuple[tuple[float, ...], tuple[float, ...]
 class Logistic(JointChannel):
     """P(y | z) = 1 / (1 + exp(-gain y z)) for y = -1 or 1.
 
+    Args:
+        gain: an inverse temperature. As it grows, the channel becomes `Sign`.
+
     >>> Logistic().log_partition(torch.tensor(1.0), torch.tensor(0.0), torch.tensor(2.0)).exp()
     tensor(0.5000)
     """

@@ -61,6 +61,11 @@ class _Levels(JointChannel):
 class Quantiser(_Levels):
     """z + sqrt(noise) w, rounded to the nearest of 2^bits levels, `step` apart and centred on 0.
 
+    Args:
+        bits: from 1 to 8.
+        step: the distance between two levels.
+        noise: a variance. w is a standard normal.
+
     >>> Quantiser(2).sample(torch.tensor([-7.0, -0.2, 1.1]))
     tensor([-1.5000, -0.5000,  1.5000])
     """
@@ -82,6 +87,9 @@ class Quantiser(_Levels):
 
 class ComplexQuantiser(_Levels):
     """Each part of the complex z + sqrt(noise) w, rounded as by `Quantiser`. E |w|^2 is 1.
+
+    Args:
+        bits, step, noise: as in `Quantiser`. The bits are for each part.
 
     >>> ComplexQuantiser(1, step=2.0).sample(torch.tensor([0.3 - 4j]))
     tensor([1.-1.j])

@@ -49,6 +49,9 @@ class SoftCommittee(VectorChannel):
         noise: a variance, at least 1e-3 of the sum of the squared weights.
         weights: by default all 1 / sqrt(k).
 
+    References:
+        Saad and Solla, Phys. Rev. E 52, 4225.
+
     >>> channel = SoftCommittee(2, "relu", noise=0.01, weights=[1, 2])
     >>> channel.sample(torch.tensor([[-1.0, 3.0]]), torch.Generator().manual_seed(0)).round()
     tensor([6.])

@@ -63,6 +63,10 @@ class _Threshold(JointChannel):
 class Sign(_Threshold):
     """The perceptron: y = sign(z + sqrt(noise) w), then flipped with probability `flip`.
 
+    Args:
+        noise: a variance. w is a standard normal.
+        flip: in [0, 0.5).
+
     >>> Sign().score(torch.tensor(1.0), torch.tensor(0.0), torch.tensor(1.0))
     (tensor(0.7979), tensor(-0.6366))
     """
@@ -85,9 +89,11 @@ class Sign(_Threshold):
 
 
 class Door(_Threshold):
-    """y = sign(|z| - width), with `noise` and `flip` as in `Sign`.
+    """y = sign(|z + sqrt(noise) w| - width), then flipped with probability `flip`.
 
-    The default width makes both labels equally likely when z has unit variance.
+    Args:
+        width: the default makes both labels equally likely when z has unit variance.
+        noise, flip: as in `Sign`.
 
     >>> Door().sample(torch.tensor([-2.0, 0.1, 1.0]))
     tensor([ 1., -1.,  1.])

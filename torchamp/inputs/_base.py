@@ -17,11 +17,22 @@ class Inputs(abc.ABC):
     """A law of rows, each made from independent standard normal numbers. It is kept in float64."""
 
     def nearest_size(self, n: int) -> int:
-        """The number of columns, nearest to n, that these inputs can have."""
+        """Round a size to one that these inputs can have.
+
+        Args:
+            n: the number of columns of F that is wanted.
+
+        Returns:
+            The nearest possible number.
+        """
         return n
 
     def fingerprint(self) -> list[float]:
-        """Numbers that change with anything that `repr` does not show."""
+        """Tell apart two laws with the same `repr`, so that the theory may cache its results.
+
+        Returns:
+            Numbers that change with anything that `repr` does not show.
+        """
         stored = [value.flatten() for value in vars(self).values() if isinstance(value, Tensor)]
         return [float(t @ t.new_ones(len(t)).cumsum(0).cos()) for t in stored]
 

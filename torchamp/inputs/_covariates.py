@@ -31,6 +31,9 @@ class Covariates(Inputs):
     Args:
         teacher, student, cross: E u u^T, E v v^T and E u v^T. They are kept under these names.
 
+    References:
+        Loureiro, Gerbelot, Cui, Goldt, Krzakala, Mézard and Zdeborová, arXiv:2102.08127.
+
     >>> import torchamp as ta
     >>> first_two = Covariates(torch.eye(3), torch.eye(2), torch.eye(3, 2))
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(), inputs=first_two)
@@ -89,6 +92,7 @@ class RandomFeatures(Covariates):
 
     Args:
         dimension: of u.
+        n: the number of features, which is N.
         activation: "relu", "tanh", "erf" for erf(z / sqrt 2), or "sign".
         seed: of W.
 

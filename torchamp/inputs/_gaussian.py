@@ -59,7 +59,14 @@ class Gaussian(Inputs):
         return count * max(round(n / count), 1) if self.is_rotated else count
 
     def modes(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """All N eigenvalues, and the components of vectors (..., N) along their eigenvectors."""
+        """Write vectors in the eigenbasis of the covariance.
+
+        Args:
+            vectors: of shape (..., N), in float64 on the CPU.
+
+        Returns:
+            All N eigenvalues, and the vectors' components along their eigenvectors, (..., N).
+        """
         self._check_size(vectors.shape[-1])
         values, basis = self._eigen(vectors.shape[-1])
         return values, vectors if basis is None else vectors @ basis
@@ -98,6 +105,11 @@ class Gaussian(Inputs):
 
 class PowerLaw(Gaussian):
     """The spectrum 1, 2^-exponent, ..., n^-exponent, scaled to a mean of 1.
+
+    Args:
+        n: the number of eigenvalues, which is N.
+        exponent: 0 or more. At 0 the inputs are white.
+        seed: of the random eigenvectors.
 
     >>> PowerLaw(3, 1.0).spectrum.round(decimals=3).tolist()
     [1.636, 0.818, 0.545]

@@ -37,17 +37,39 @@ class Prior(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def denoise(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean and variance of x under P_X(x) exp(B x - A x^2 / 2).
+        """The prior's half of a step of AMP: the posterior P_X(x) exp(B x - A x^2 / 2) / Z.
 
-        A >= 0 broadcasts against B, and both results have their common shape.
+        Args:
+            A, B: a precision A >= 0 and a field B, as from seeing B / A = x + N(0, 1 / A).
+
+        Returns:
+            The mean and the variance of x, in the shape to which A and B broadcast.
+
+        References:
+            Rangan, Generalized approximate message passing, ISIT 2011.
         """
 
     def log_partition(self, A: Tensor, B: Tensor) -> Tensor:
-        """ln E_x exp(B x - A x^2 / 2), with shapes as in `denoise`."""
+        """The normalisation of the posterior, Z = E_x exp(B x - A x^2 / 2).
+
+        Args:
+            A, B: as in `denoise`.
+
+        Returns:
+            ln Z, for each weight.
+        """
         raise NotImplementedError(f"Define {type(self).__name__}.log_partition(A, B) for theory.")
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
-        """Independent weights, in float64 on the CPU."""
+        """Draw weights x ~ P_X.
+
+        Args:
+            shape: of the result.
+            generator: on the CPU. By default, torch's global one.
+
+        Returns:
+            The weights, in double precision on the CPU.
+        """
         raise NotImplementedError(
             f"Define {type(self).__name__}.sample(shape, generator) to draw teachers."
         )
@@ -58,39 +80,76 @@ class Prior(nn.Module, abc.ABC):
             return self.sample(shape, source)
 
     def mean_and_variance(self, like: Tensor = FLOAT64) -> tuple[Tensor, Tensor]:
-        """The prior's own, with the precision and device of `like`."""
+        """The prior's own moments, which are those of `denoise` at A = B = 0.
+
+        Args:
+            like: a tensor with the precision and the device that the result should have.
+
+        Returns:
+            E x and E |x - E x|^2.
+        """
         zero = like.real.new_zeros(())
         return self.denoise(zero, zero)
 
     def second_moment(self, like: Tensor = FLOAT64) -> Tensor:
-        """rho = E |x|^2."""
+        """The power of a weight, which is also the variance of a field z on white inputs.
+
+        Args:
+            like: a tensor with the precision and the device that the result should have.
+
+        Returns:
+            rho = E |x|^2.
+        """
         mean, variance = self.mean_and_variance(like)
         return mean.real.square() + variance
 
     @torch.no_grad()
     def has_zero_mean(self) -> bool:
-        """Whether E x is 0, so that AMP may be stuck at the estimate 0."""
+        """Test for E x = 0, up to rounding.
+
+        Returns:
+            Whether it holds, in which case AMP may be stuck at the estimate 0.
+        """
         mean, variance = self.mean_and_variance()
         return bool(mean.square() <= 1e-24 * variance)
 
     @torch.no_grad()
     def is_sign_symmetric(self) -> bool:
-        """Whether x and -x are equally likely."""
+        """Test `denoise` at a few fields, for P_X(x) = P_X(-x).
+
+        Returns:
+            Whether x and -x are equally likely.
+        """
         _, variance = self.mean_and_variance()
         B = torch.linspace(0, 4, 9, dtype=torch.float64, device="cpu") / variance.sqrt()
         imbalance = self.denoise(1 / variance, B)[0] + self.denoise(1 / variance, -B)[0]
         return bool(imbalance.abs().max() <= 1e-9 * variance.sqrt())
 
     def has_two_values(self) -> bool:
-        """If so, it lists them in `values`, with their `probs`."""
+        """Tell a binary prior from the rest.
+
+        Returns:
+            Whether x takes just two values. If so, the prior has them in `values`, with `probs`.
+        """
         return False
 
     def log_noisy_density(self, A: Tensor, B: Tensor) -> Tensor:
-        """The log density of x + N(0, 1 / A) at B / A."""
+        """The law of r = x + N(0, 1 / A), over which the theory averages.
+
+        Args:
+            A, B: as in `denoise`, with A > 0.
+
+        Returns:
+            The log density of r at B / A.
+        """
         return self.log_partition(A, B) + log_density(B / A, 1 / A)
 
     def quadrature_landmarks(self) -> list[tuple[float, float]]:
-        """The centre and variance of each feature that a quadrature must resolve."""
+        """The features of P_X that a quadrature must resolve, found by default by sampling.
+
+        Returns:
+            The centre and the variance of each. An atom has the variance 0.
+        """
         mean, variance = self.mean_and_variance()
         draws = self._drawn((20_000,), generator(0, Stream.PROBE))
         values, counts = draws.unique(return_counts=True)
@@ -98,15 +157,38 @@ class Prior(nn.Module, abc.ABC):
         return atoms if (counts > 1).all() else [(float(mean), float(variance)), *atoms]
 
     def gaussian_components(self, like: Tensor = FLOAT64) -> tuple[Tensor, Tensor, Tensor]:
-        """The probabilities, means and variances of a mixture, which several hidden units need."""
+        """The prior as sum_c probs[c] N(means[c], variances[c]), which several hidden units need.
+
+        Args:
+            like: a tensor with the precision and the device that the result should have.
+
+        Returns:
+            probs, means and variances, each with an entry for each component.
+        """
         raise NotImplementedError
 
     def denoise_coupled(self, A: Tensor, B: Tensor) -> tuple[Tensor, ...]:
-        """ln Z, mean and covariance for several units: A is (*batch, K, K), B (*batch, N, K)."""
+        """`denoise` for the K weights of one input, under prod_l P_X(x_l) exp(B . x - x . A x / 2).
+
+        Args:
+            A: of shape (*batch, K, K).
+            B: of shape (*batch, N, K).
+
+        Returns:
+            ln Z, (*batch, N); the mean, shaped like B; and the covariance, (*batch, N, K, K).
+
+        References:
+            Aubin, Maillard, Barbier, Krzakala, Macris and Zdeborová, arXiv:1806.05451.
+        """
         components = self.gaussian_components(B.new_zeros((), dtype=torch.float64))
         return coupled_posterior(components, A, B)
 
     def extra_repr(self) -> str:
+        """What `repr` shows between its brackets.
+
+        Returns:
+            A description, such as the arguments that differ from their defaults.
+        """
         return describe(self)
 
     def _whole_size(self, n: int) -> int:

@@ -47,6 +47,9 @@ class _Circular(_Mixture):
 class ComplexGaussian(_Circular):
     """x is complex normal, with E |x|^2 = variance.
 
+    Args:
+        variance: shared equally between the real and the imaginary part.
+
     >>> ComplexGaussian().denoise(torch.tensor(1.0), torch.tensor(1j))
     (tensor(0.+0.5000j), tensor(0.5000))
     """
@@ -64,6 +67,10 @@ class ComplexGaussian(_Circular):
 
 class ComplexGaussBernoulli(_Circular):
     """x is complex normal with probability `density`, and otherwise 0.
+
+    Args:
+        density: the share of weights that are nonzero, in (0, 1].
+        variance: E |x|^2 of a weight that is nonzero.
 
     >>> ComplexGaussBernoulli(0.1).sample([3]).dtype
     torch.complex128
@@ -85,6 +92,9 @@ class ComplexGaussBernoulli(_Circular):
 
 class QAM(Prior):
     """A square grid of `order` points, all equally likely, with E |x|^2 = 1.
+
+    Args:
+        order: a square, such as 4, 16 or 64.
 
     Attributes:
         part: the real prior of sqrt(2) Re x, and of sqrt(2) Im x. The two are independent.
@@ -124,7 +134,14 @@ class QAM(Prior):
         return torch.view_as_complex(self.part.sample((*shape, 2), generator)) / math.sqrt(2)
 
     def nearest(self, estimate: Tensor) -> Tensor:
-        """The symbol that each entry stands for."""
+        """Round an estimate to the grid.
+
+        Args:
+            estimate: complex weights, such as `result.mean`.
+
+        Returns:
+            The nearest symbol to each entry.
+        """
         levels = constant(self.part.values, estimate)
         chosen = torch.bucketize(_scaled_parts(estimate), (levels[1:] + levels[:-1]) / 2)
         return torch.view_as_complex(levels[chosen]) / math.sqrt(2)

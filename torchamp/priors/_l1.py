@@ -15,6 +15,12 @@ class L1(Prior):
     That is scikit-learn's `Lasso` with alpha = penalty * noise / M. The "variance" of a result is
     the slope of its estimate and not an error, and there are no teachers to draw.
 
+    Args:
+        penalty: positive. `theory.best_penalty` gives the best.
+
+    References:
+        Donoho, Maleki and Montanari, arXiv:0911.4219.
+
     >>> L1(penalty=1.0).denoise(torch.tensor(2.0), torch.tensor([0.5, 3.0]))
     (tensor([0., 1.]), tensor([0.0000, 0.5000]))
     """
@@ -33,5 +39,5 @@ class L1(Prior):
         return slope * (B - B.clamp(-penalty, penalty)), slope
 
     def mean_and_variance(self, like: Tensor = FLOAT64) -> tuple[Tensor, Tensor]:
-        """Those of the Laplace law with this penalty."""
+        # Those of the Laplace law with this penalty.
         return like.new_zeros(()), 2 / constant(self.penalty, like).square()

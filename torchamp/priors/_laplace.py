@@ -14,6 +14,9 @@ from torchamp.priors._base import Prior
 class Laplace(Prior):
     """P_X(x) = exp(-|x| / scale) / (2 scale), whose variance is 2 scale^2.
 
+    Args:
+        scale: E |x|.
+
     >>> Laplace(scale=1.0).denoise(torch.tensor(0.0), torch.tensor(0.0))
     (tensor(0.), tensor(2.))
     """

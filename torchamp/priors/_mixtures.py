@@ -94,6 +94,10 @@ class _Mixture(Prior):
 class GaussianMixture(_Mixture):
     """P_X = sum_c probs[c] N(means[c], variances[c]). A variance of 0 makes an atom.
 
+    Args:
+        means, variances: an entry for each component.
+        probs: likewise, with a sum of 1. A component with none is dropped.
+
     >>> GaussianMixture(means=[-1, 1], variances=[0.1, 0.1], probs=[0.5, 0.5]).sample([3]).shape
     torch.Size([3])
     """
@@ -132,6 +136,10 @@ class GaussianMixture(_Mixture):
 
 class Discrete(GaussianMixture):
     """x = values[c] with probability probs[c].
+
+    Args:
+        values: at least two numbers.
+        probs: one for each, with a sum of 1. A value with none is dropped.
 
     >>> Discrete([-1, 0, 1], [0.1, 0.8, 0.1])
     Discrete(values=(-1.0, 0.0, 1.0), probs=(0.1, 0.8, 0.1))
@@ -173,6 +181,9 @@ class Rademacher(Discrete):
 class Gaussian(_Mixture):
     """x ~ N(mean, variance).
 
+    Args:
+        mean, variance: of one weight. The variance is positive.
+
     >>> Gaussian().denoise(torch.tensor(1.0), torch.tensor(0.5))
     (tensor(0.2500), tensor(0.5000))
     """
@@ -191,6 +202,10 @@ class Gaussian(_Mixture):
 
 class GaussBernoulli(_Mixture):
     """x ~ N(mean, variance) with probability `density`, and otherwise x = 0.
+
+    Args:
+        density: the share of weights that are nonzero, in (0, 1].
+        mean, variance: of a weight that is nonzero.
 
     >>> GaussBernoulli(0.1)
     GaussBernoulli(density=0.1)

@@ -16,6 +16,12 @@ class Sections(Prior):
     With `Linear(noise)` this is a code of rate log2(size) / (alpha size) bits for each use of a
     channel whose signal-to-noise ratio is 1 / (size noise).
 
+    Args:
+        size: of a section, at least 2.
+
+    References:
+        Barbier and Krzakala, arXiv:1503.08040.
+
     >>> Sections(2).denoise(torch.tensor(1.0), torch.tensor([0.0, 0.0, 1.0, -1.0]))[0]
     tensor([0.5000, 0.5000, 0.8808, 0.1192])
     """
@@ -32,7 +38,7 @@ class Sections(Prior):
         return probs.flatten(-2), (probs * rest).flatten(-2)
 
     def log_partition(self, A: Tensor, B: Tensor) -> Tensor:
-        """That of each section, shared equally among its weights."""
+        # That of each section, shared equally among its weights.
         log_weights = self._log_weights(A, B)
         whole = log_weights.logsumexp(-1, keepdim=True) - math.log(self.size)
         return (whole / self.size).expand_as(log_weights).flatten(-2)
