@@ -39,7 +39,7 @@ def as_overlaps(overlap: Any, rho: float = 1.0) -> np.ndarray:
     """From ignorance up to certainty, where it is rho = E x^2, give or take its rounding."""
     values = as_array("overlap", overlap)
     values = np.where(values <= rho * (1 + 1e-9), np.minimum(values, rho), values)
-    return as_array_in("overlap", values, f"[0, {rho}]", "That is from 0 to E x^2.")
+    return as_array_in("overlap", values, f"[0, {rho}]", "That is between 0 and E x^2.")
 
 
 def as_overlap(overlap: Any, rho: float = 1.0) -> float:

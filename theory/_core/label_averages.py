@@ -84,9 +84,15 @@ class LabelAverages:
 
         The terms should have no units, so that one size is negligible for all.
         """
-        rows = omega.reshape(-1, 1), V.expand_as(omega).reshape(-1, 1)
-        rule = self._label_edges, self._tolerance, _NEGLIGIBLE
-        mass, means = sums_over_labels(self.channel, lambda y, _, *of: terms(*of), *rows, *rule)
+        mass, means = sums_over_labels(
+            self.channel,
+            lambda y, rows, *evidence: terms(*evidence),
+            omega.reshape(-1, 1),
+            V.expand_as(omega).reshape(-1, 1),
+            self._label_edges,
+            self._tolerance,
+            _NEGLIGIBLE,
+        )
         self._check_mass(mass)
         return means.view(-1, *omega.shape)
 

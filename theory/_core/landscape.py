@@ -134,14 +134,16 @@ def arcs_along(
     at: Callable[[np.ndarray, np.ndarray], Points],
     first: float | None = None,
     last: float | None = None,
+    signal_at: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> list[Arc]:
     """A curve's arcs, given its points `at(t, strength)`, and any known limits of its strength.
 
-    Where strength rises with t the fixed points are stable.
+    Where strength rises with t the fixed points are stable. If the curve gives not the strength but
+    a signal that rises with it, pass `signal_at(strength)`. The arcs' ends are then signals.
     """
 
     def on_segment(segment: Segment, strength: np.ndarray) -> Points:
-        return at(segment.invert(strength), strength)
+        return at(segment.invert(signal_at(strength)), strength)
 
     arcs = []
     for index, segment in enumerate(segments):

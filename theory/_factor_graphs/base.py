@@ -15,8 +15,7 @@ import numpy as np
 from scipy.optimize.elementwise import find_root
 
 from theory._core.arguments import as_overlaps
-from theory._core.curves import Segment
-from theory._core.landscape import Arc, Landscape, Points, arcs_along
+from theory._core.landscape import Arc, Landscape, Points
 
 # The strength that stands for no noise.
 _NOISELESS = 1e300
@@ -41,32 +40,14 @@ def as_points(overlap: Any, error: Any, misclassification: Any, free_entropy: An
     return Points(m, error, f, wrong[:, None])
 
 
-def arcs_by_signal(
-    segments: Sequence[Segment],
-    at: Callable[[np.ndarray, np.ndarray], Points],
-    ends: tuple[float | None, float | None],
-    signal_at: Callable[[np.ndarray], np.ndarray],
-    strength_at: Callable[[float], float],
-) -> list[Arc]:
-    """As `arcs_along`, for a curve that gives a signal, which rises with the strength.
+def in_strengths(arcs: Sequence[Arc], strength_at: Callable[[float], float]) -> list[Arc]:
+    """The same arcs, with their ends converted from signals to strengths.
 
     A curve may pass through signals that no strength gives. `strength_at` takes those to the
     nearer end of the range, and arcs that lie wholly out there are dropped.
     """
-
-    def on_segment(segment: Segment, strength: np.ndarray) -> Points:
-        return at(segment.invert(signal_at(strength)), strength)
-
-    arcs = [
-        dataclasses.replace(
-            arc,
-            low=strength_at(arc.low),
-            high=strength_at(arc.high),
-            at=functools.partial(on_segment, segment),
-        )
-        for arc, segment in zip(arcs_along(segments, at, *ends), segments, strict=True)
-    ]
-    return [arc for arc in arcs if arc.low < arc.high]
+    moved = (dataclasses.replace(a, low=strength_at(a.low), high=strength_at(a.high)) for a in arcs)
+    return [arc for arc in moved if arc.low < arc.high]
 
 
 def mirrored(arcs: Sequence[Arc], mirror: Callable[[Any], Any]) -> list[Arc]:

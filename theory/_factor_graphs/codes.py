@@ -13,11 +13,11 @@ import numpy as np
 
 from theory._core.arguments import as_overlap
 from theory._core.curves import monotone_segments
-from theory._core.landscape import Arc, Points
+from theory._core.landscape import Arc, Points, arcs_along
 from theory._factor_graphs.base import (
     GraphLandscape,
-    arcs_by_signal,
     as_points,
+    in_strengths,
     mirrored,
     potential_along,
 )
@@ -45,7 +45,9 @@ class CodeLandscape(GraphLandscape):
         """Only the codeword counts as a jump: a code's thresholds are where its errors vanish."""
         curve, stability = self._curve, self._code.stability()
         segments = monotone_segments(lambda t: curve(t).log_signal, curve.grid, 1e-7)
-        arcs = arcs_by_signal(segments, self._at, (0.0, stability), self._signal, self._strength)
+        arcs = in_strengths(
+            arcs_along(segments, self._at, 0.0, stability, self._signal), self._strength
+        )
         codeword = Arc(self._strength(stability), math.inf, self._decoded, jump=True)
         return [*(dataclasses.replace(arc, jump=False) for arc in arcs), codeword]
 

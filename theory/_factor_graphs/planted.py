@@ -12,12 +12,12 @@ import numpy as np
 
 from theory._core.arguments import as_overlap
 from theory._core.curves import monotone_segments
-from theory._core.landscape import Arc, Landscape, Points, split_at
+from theory._core.landscape import Arc, Landscape, Points, arcs_along, split_at
 from theory._core.prior_side import NUDGE
 from theory._factor_graphs.base import (
     GraphLandscape,
-    arcs_by_signal,
     as_points,
+    in_strengths,
     mirrored,
     potential_along,
 )
@@ -99,7 +99,9 @@ class PopulationLandscape(GraphLandscape):
         curve, constraint = self._curve, self._constraint
         segments = monotone_segments(curve.log_signal, curve.grid, self._runs.wiggle)
         ends = constraint.first_signal * constraint.is_quiet, math.inf
-        arcs = arcs_by_signal(segments, self._on_branch, ends, self._signal, self._strength)
+        arcs = in_strengths(
+            arcs_along(segments, self._on_branch, *ends, self._signal), self._strength
+        )
         if not constraint.is_quiet:
             return arcs
         return split_at(self.instability, Arc(self._strength(0), math.inf, self._uniform)) + arcs

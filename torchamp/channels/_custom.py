@@ -12,7 +12,7 @@ from torchamp.channels._base import JointChannel
 from torchamp.channels._evidence import Evidence
 from torchamp.channels._integrators.blocks import in_groups
 from torchamp.channels._integrators.nested import RULES, smooth_nested
-from torchamp.channels._smoothing import IMPOSSIBLE, smooth
+from torchamp.channels._smoothing import IMPOSSIBLE, evidence_from, posterior_nodes
 from torchamp.channels._symmetry import find_symmetries
 
 _BLOCK_ROWS = 2048
@@ -131,12 +131,12 @@ class Custom(JointChannel):
             return in_groups(rule, self.k, y, omega, V)
         y, omega, V = torch.broadcast_tensors(y, omega, V)
         blocks = zip(*(t.double().flatten().split(_BLOCK_ROWS) for t in (y, omega, V)), strict=True)
-        parts = [
-            smooth(self.label_log_likelihood, y, omega, V, self._kinks_for(y.detach()))
-            for y, omega, V in blocks
-        ]
-        columns = zip(*parts, strict=True)
+        columns = zip(*(self._smoothed(*block) for block in blocks), strict=True)
         return Evidence(*(torch.cat(c).view(omega.shape).to(omega.dtype) for c in columns))
+
+    def _smoothed(self, y: Tensor, omega: Tensor, V: Tensor) -> Evidence:
+        kinks = self._kinks_for(y.detach())
+        return evidence_from(*posterior_nodes(self.label_log_likelihood, y, omega, V, kinks)[1:], V)
 
     def _check_labels(self, y: Tensor) -> None:
         super()._check_labels(y)

@@ -25,17 +25,6 @@ _NODES = 64
 _NEGLIGIBLE = 40.0  # nats below the peak
 
 
-def smooth(
-    log_likelihood: Callable[[Tensor, Tensor], Tensor],
-    y: Tensor,
-    omega: Tensor,
-    V: Tensor,
-    kinks: Tensor,
-) -> Evidence:
-    """Evidence for y, omega and V of shape (rows,), with sorted kinks of shape (rows, kinks)."""
-    return evidence_from(*posterior_nodes(log_likelihood, y, omega, V, kinks)[1:], V)
-
-
 def posterior_nodes(
     log_likelihood: Callable[[Tensor, Tensor], Tensor],
     y: Tensor,
@@ -43,7 +32,10 @@ def posterior_nodes(
     V: Tensor,
     kinks: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The rule behind `smooth`: nodes z, the same as (z - omega) / sqrt(V), and their log terms."""
+    """Nodes z, the same as t = (z - omega) / sqrt(V), and their log terms in Z_out.
+
+    y, omega and V have the shape (rows,), and the sorted kinks (rows, kinks).
+    """
     y, omega, deviation = y[:, None, None], omega[:, None, None], V.sqrt()[:, None, None]
     centre, unit = omega.detach(), deviation.detach()
 
@@ -88,6 +80,7 @@ def posterior_nodes(
 
 
 def evidence_from(t: Tensor, log_terms: Tensor, V: Tensor) -> Evidence:
+    """ln Z_out, g and dg, from what `posterior_nodes` returns."""
     posterior = log_terms.softmax(-1)
     mean = (posterior * t).sum(-1)
     variance = (posterior * (t - mean[:, None]).square()).sum(-1)
