@@ -46,7 +46,7 @@ def corrected(
         is_over = size <= tolerance or size == np.inf or (least / 2 < size and least <= noise)
         return np.zeros_like(values) if is_over else values
 
-    start = np.zeros_like(guess)
+    start = np.zeros_like(guess)  # from zero, MINPACK's first trust region has the radius `factor`
     options = {"xtol": 0, "maxfev": calls, "factor": reach, "diag": np.ones_like(guess)}
     root(
         lambda step: at(*step).copy(), start, jac=lambda step: slopes(guess + step), options=options

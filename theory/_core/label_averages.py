@@ -38,7 +38,7 @@ def sums_over_labels(
     def weighted(y: Tensor, rows: Tensor | slice) -> Tensor:
         log_z, g, dg = channel.log_partition_and_score(y, omega[rows], V[rows])
         parts = torch.broadcast_tensors(torch.ones_like(log_z), *terms(y, rows, log_z, g, dg))
-        return torch.where(log_z > _IMPOSSIBLE, log_z.exp() * torch.stack(parts), 0)
+        return torch.where(log_z < _IMPOSSIBLE, 0, log_z.exp() * torch.stack(parts))
 
     listed = channel.labels or channel.label_atoms
     sums = weighted(float64(listed), slice(None)).sum(-1) if listed else float64(0)

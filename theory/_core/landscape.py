@@ -75,9 +75,7 @@ class Landscape(abc.ABC):
 
     def checked(self, control: Any) -> np.ndarray:
         """A user's values of the control parameter, as an array."""
-        hint = (
-            "It is M / N." if self.control_name == "alpha" else "It is as in the model's `sample`."
-        )
+        hint = "It is M / N." if self.control_name == "alpha" else "It is as in `model.sample`."
         return as_array_in(self.control_name, control, self.control_range, hint)
 
     def threshold_at(self, strength: float) -> float | None:
