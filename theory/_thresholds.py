@@ -11,7 +11,7 @@ import torch
 from scipy.optimize import brentq
 
 from theory._core.arguments import as_floats
-from theory._core.landscape import Arc, Landscape, Mixture, choose
+from theory._core.landscape import Arc, Landscape, Mixture, choose, split_at_last_jump
 from theory._core.results import THRESHOLD_NAMES, PhaseDiagram, Thresholds
 from theory._families import landscape_of
 
@@ -27,6 +27,15 @@ def thresholds(model: Any) -> Thresholds:
 
     With several jumps, these describe the last. With none, but an error that reaches zero at a
     finite alpha, `it`, `algorithmic` and `spinodal` are all that alpha.
+
+    Args:
+        model: as in `bayes_optimal`.
+
+    Returns:
+        `Thresholds`, as values of alpha, or of the noise for a model that is set by one.
+
+    References:
+        Barbier, Krzakala, Macris, Miolane and Zdeborová, arXiv:1708.03395.
 
     >>> import torchamp as ta
     >>> t = thresholds(ta.GLM(ta.priors.GaussBernoulli(0.1), ta.channels.Linear(noise=0.0)))
@@ -51,11 +60,9 @@ def thresholds(model: Any) -> Thresholds:
 
 
 def _read_off(landscape: Landscape) -> Thresholds:
-    stable = [arc for arc in landscape.arcs if arc.stable]
-    jumps = [index for index, arc in enumerate(stable) if arc.jump]
     it = algorithmic = spinodal = landscape.recovery
-    if jumps:
-        poor, good = stable[: jumps[-1]], stable[jumps[-1] :]
+    if split := split_at_last_jump(landscape.arcs):
+        poor, good = split
         spinodal, algorithmic = good[0].low, max(arc.high for arc in poor)
         it = _crossing(poor, good, spinodal, algorithmic)
     values = [it, None if algorithmic == math.inf else algorithmic, spinodal, landscape.instability]
@@ -64,7 +71,14 @@ def _read_off(landscape: Landscape) -> Thresholds:
 
 
 def phase_diagram(make_model: Callable[[float], Any], values: Iterable[float]) -> PhaseDiagram:
-    """The thresholds of `make_model(value)` for each value of a parameter.
+    """The `thresholds` of a model, as one of its parameters varies.
+
+    Args:
+        make_model: a function from the parameter's value to the model.
+        values: of the parameter.
+
+    Returns:
+        A `PhaseDiagram`, with an entry for each value.
 
     >>> import torchamp as ta
     >>> def sparse(density):

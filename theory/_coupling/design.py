@@ -49,9 +49,17 @@ def coupled_design(
     It has one block where coupling would not help. Raises `ValueError` if no design works.
 
     Args:
+        model: with white inputs, and no design of its own.
+        alpha: M / N, above the model's information-theoretic threshold.
         blocks, width, forward, seed_alpha: as in `CoupledGLM`. Those given are kept.
         steps: the most that state evolution may take.
         dtype: that of the run, by default torch's. In float64 a wave gets further.
+
+    Returns:
+        A `CoupledGLM`, with the model's prior and channel.
+
+    References:
+        Krzakala, Mézard, Sausset, Sun and Zdeborová, arXiv:1109.4424.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.GaussBernoulli(0.4), ta.channels.Linear())
@@ -94,11 +102,8 @@ def coupled_design(
         if found := trial.safest(designs, least, most):
             best, score = found[0], found[1] / math.sqrt(length)
     if best is None:
-        remedies = [
-            "a larger alpha",
-            "more steps=",
-            *["dtype=torch.float64"] * (dtype.itemsize < 8),
-        ]
+        remedies = ["a larger alpha", "more steps="]
+        remedies += ["dtype=torch.float64"] * (dtype != torch.float64)
         remedies += [f"leaving out {' and '.join(given)}"] * bool(given)
         raise ValueError(
             f"No design of up to {blocks or _BLOCKS[-1]} blocks gets through in {steps} steps at "

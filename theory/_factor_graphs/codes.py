@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from theory._core.arguments import as_overlap
 from theory._core.curves import monotone_segments
-from theory._core.landscape import Arc, Points
+from theory._core.landscape import Arc, Points, arcs_along
 from theory._factor_graphs.base import (
     GraphLandscape,
-    arcs_by_signal,
-    as_overlap,
     as_points,
+    in_strengths,
     mirrored,
     potential_along,
 )
@@ -34,7 +34,7 @@ class CodeLandscape(GraphLandscape):
     def __init__(self, model: LDPC) -> None:
         self._code = Ensemble(model)
         self._rules, self._kind = self._code.rules, model.channel
-        self.noise_range = "(0, inf)" if model.channel == "gaussian" else "[0, 1]"
+        self.control_range = "(0, inf)" if model.channel == "gaussian" else "[0, 1]"
 
     @functools.cached_property
     def _curve(self) -> ErasureCurve | QuantisedCurve:
@@ -45,7 +45,9 @@ class CodeLandscape(GraphLandscape):
         """Only the codeword counts as a jump: a code's thresholds are where its errors vanish."""
         curve, stability = self._curve, self._code.stability()
         segments = monotone_segments(lambda t: curve(t).log_signal, curve.grid, 1e-7)
-        arcs = arcs_by_signal(segments, self._at, (0.0, stability), self._signal, self._strength)
+        arcs = in_strengths(
+            arcs_along(segments, self._at, 0.0, stability, self._signal), self._strength
+        )
         codeword = Arc(self._strength(stability), math.inf, self._decoded, jump=True)
         return [*(dataclasses.replace(arc, jump=False) for arc in arcs), codeword]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from theory._core.arguments import as_noises
+from theory._core.arguments import as_array_in
 from theory._core.results import shaped
 
 
@@ -23,14 +23,27 @@ class Detection:
 
 
 def detection(noise: Any) -> Detection:
-    """With s = 1 / noise, mean = -(ln(1 - s) + s) / 4. From a noise of 1 down, it is infinite.
+    """How well the best test tells a spiked Wigner matrix, with weights -1 and 1, from pure noise.
+
+    With s = 1 / noise, the log-likelihood ratio and the test's error are given by::
+
+        mean = -(ln(1 - s) + s) / 4,      variance = 2 mean,      error = erfc(sqrt(mean) / 2)
+
+    Args:
+        noise: a number or an array. From 1 down, the mean is infinite and the test never errs.
+
+    Returns:
+        A `Detection`, whose fields have the shape of `noise`.
+
+    References:
+        El Alaoui, Krzakala and Jordan, arXiv:1806.09588.
 
     >>> round(detection(2.0).error, 4), detection(0.9).error
     (0.8765, 0.0)
     """
-    noises = as_noises(noise)
+    noises = as_array_in("noise", noise, "(0, inf)", "It is a variance.")
     snr = np.minimum(1 / noises.ravel(), 1)
     with np.errstate(divide="ignore"):
         mean = -(np.log1p(-snr) + snr) / 4
     fields = {"mean": mean, "variance": 2 * mean, "error": special.erfc(np.sqrt(mean) / 2)}
-    return Detection(**{name: shaped(value, noises.shape) for name, value in fields.items()})
+    return Detection(**shaped(fields, noises.shape))

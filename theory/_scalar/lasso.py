@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 from scipy.optimize.elementwise import find_root
 
-from theory._core.arguments import as_alphas
+from theory._core.arguments import as_array_in
 
 
 def donoho_tanner(alpha: Any) -> Any:
@@ -17,14 +17,19 @@ def donoho_tanner(alpha: Any) -> Any:
 
         alpha = 2 phi(t) / (t + 2 (phi(t) - t Phi(-t))),      nonzeros / M = 1 - t Phi(-t) / phi(t)
 
+    Args:
+        alpha: M / N, in (0, 1], as a number or an array.
+
+    Returns:
+        nonzeros / M, for each alpha.
+
+    References:
+        Donoho and Tanner, J. Amer. Math. Soc. 22, 1.
+
     >>> round(donoho_tanner(0.5), 6)
     0.38569
     """
-    alphas = as_alphas(alpha)
-    if not ((alphas > 0) & (alphas <= 1)).all():
-        raise ValueError(
-            f"alpha must lie in (0, 1]; from 1 on, any signal is recovered. Got {alpha}."
-        )
+    alphas = as_array_in("alpha", alpha, "(0, 1]", "From 1 on, any signal is recovered.")
 
     def per_sample(t: np.ndarray) -> np.ndarray:
         return 1 - t * np.sqrt(np.pi / 2) * special.erfcx(t / np.sqrt(2))

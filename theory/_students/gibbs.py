@@ -7,8 +7,9 @@ import torch
 
 from theory._core.arguments import as_glm, float64
 from theory._core.inputs import require_white
-from theory._core.results import Prediction, shaped
+from theory._core.results import Prediction
 from torchamp import GLM
+from torchamp._core.gaussian_rules import normal_points
 
 _POINTS = 2**12  # of Sobol's sequence, which give about three digits
 _LEAST_VARIANCE = 1e-12
@@ -21,9 +22,9 @@ def gibbs_from(model: GLM, best: Prediction) -> Prediction:
         wrong = 2 * best.label_mse / (labels[1] - labels[0]) ** 2
     elif labels is not None:
         require_white(model, "With three labels or more, gibbs")
-        k, shape = model.unit_count, np.shape(best.alpha)
-        overlaps = np.reshape(best.overlap, (-1, k, k))
-        wrong = shaped([_disagreement(model, m) for m in overlaps], shape)
+        overlaps = np.reshape(best.overlap, (-1, model.unit_count, model.unit_count))
+        wrong = np.reshape([_disagreement(model, m) for m in overlaps], np.shape(best.alpha))
+        wrong = wrong if wrong.ndim else float(wrong)
     return Prediction(
         alpha=best.alpha,
         overlap=best.overlap,
@@ -41,8 +42,6 @@ def _disagreement(model: GLM, overlap: Any) -> float:
     m, identity = float64(overlap), torch.eye(k, dtype=torch.float64, device="cpu")
     V = mean**2 + (1 + _LEAST_VARIANCE) * variance * identity - m
     values, basis = torch.linalg.eigh(m)
-    with torch.device("cpu"):
-        uniform = torch.quasirandom.SobolEngine(k, True, 0).draw(_POINTS, dtype=torch.float64)
-    omega = (torch.special.ndtri(uniform.clamp(1e-12, 1 - 1e-12)) * values.relu().sqrt()) @ basis.T
+    omega = (normal_points(k, _POINTS) * values.relu().sqrt()) @ basis.T
     probs = model.channel.predictive_probabilities(*((omega, V) if k > 1 else (omega[:, 0], V[0])))
     return 1 - probs.square().sum(-1).mean().item()

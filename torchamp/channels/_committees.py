@@ -8,13 +8,14 @@ from torch import Tensor
 
 from torchamp._core.arguments import constant
 from torchamp._core.units import per_member
-from torchamp.channels._counting import count_evidence
-from torchamp.channels._counting_table import counting_factors
 from torchamp.channels._evidence import Evidence, probit, sign_of
-from torchamp.channels._factors import Rows, evaluate
-from torchamp.channels._quadrants import quadrant_evidence
+from torchamp.channels._integrators.blocks import Accuracy, mixed, rescaled
+from torchamp.channels._integrators.counting import count_evidence
+from torchamp.channels._integrators.counting_table import counting_factors
+from torchamp.channels._integrators.factors import Rows, evaluate
+from torchamp.channels._integrators.quadrants import quadrant_evidence
 from torchamp.channels._symmetry import best_assignment
-from torchamp.channels._vector import Accuracy, VectorChannel, mixed, rescaled
+from torchamp.channels._vector import VectorChannel
 
 # The correlation matrix keeps its eigenvalues above this, which bounds the number of nodes.
 _FLATTEST = 1e-4
@@ -24,9 +25,7 @@ _LEAST_ROWS = 100
 
 
 class _SignUnits(VectorChannel):
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return (0.0,)
+    kinks = (0.0,)
 
     def _standardised(self, V: Tensor) -> tuple[Tensor, Tensor]:
         """1 / sqrt(V_ll), of shape (groups, 1, K), and the mean correlation between units."""
@@ -42,6 +41,12 @@ class Committee(_SignUnits):
 
     omega and g have shape (..., k), and V and dg (..., k, k). For k > 2 the score uses each unit's
     own variance and the mean correlation between units.
+
+    Args:
+        k: hidden units, up to 31.
+
+    References:
+        Aubin, Maillard, Barbier, Krzakala, Macris and Zdeborová, arXiv:1806.05451.
 
     >>> Committee(2).sample(torch.tensor([[0.3, 1.0], [0.3, -1.0]]))
     tensor([1., 0.])
@@ -91,6 +96,9 @@ class Parity(_SignUnits):
     """The parity machine: y = prod_l sign(z_l), with shapes as in `Committee`.
 
     For k > 2 the score ignores correlations between units, which vanish by symmetry.
+
+    Args:
+        k: hidden units, up to 31.
 
     >>> Parity(2).sample(torch.tensor([[-0.3, -1.0], [0.3, -1.0]]))
     tensor([ 1., -1.])

@@ -28,20 +28,20 @@ def _scale_mixture(spacing: float) -> tuple[tuple[float, ...], tuple[float, ...]
 class Logistic(JointChannel):
     """P(y | z) = 1 / (1 + exp(-gain y z)) for y = -1 or 1.
 
+    Args:
+        gain: an inverse temperature. As it grows, the channel becomes `Sign`.
+
     >>> Logistic().log_partition(torch.tensor(1.0), torch.tensor(0.0), torch.tensor(2.0)).exp()
     tensor(0.5000)
     """
 
     labels = (-1.0, 1.0)
+    kinks = (0.0,)
     parameter_ranges = {"gain": POSITIVE}
 
     def __init__(self, gain: Parameter = 1.0) -> None:
         super().__init__()
         self.gain = as_parameter("gain", gain, "(0, inf)")
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return (0.0,)
 
     def label_log_likelihood(self, y: Tensor, z: Tensor) -> Tensor:
         return torch.nn.functional.logsigmoid(constant(self.gain, z) * y * z)
