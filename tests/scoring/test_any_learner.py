@@ -133,6 +133,15 @@ def test_the_gibbs_error_is_that_of_a_sample_with_the_bayes_overlap():
     )
 
 
+def regressed(model, estimate, teacher, n):
+    """The teacher's least-squares fit, factor by factor, on the estimate and a constant."""
+    fits = []
+    for found, truth in zip(model._parts(estimate, n), model._parts(teacher, n), strict=True):
+        design = torch.column_stack([found, torch.ones(len(found))])
+        fits.append(design @ (design.pinverse(1e-5) @ truth))
+    return torch.cat(fits)
+
+
 @pytest.mark.parametrize(
     ("model", "noise"),
     [
@@ -149,10 +158,11 @@ def test_the_gibbs_error_is_that_of_a_sample_with_the_bayes_overlap():
 def test_pca_from_the_data_alone_does_nearly_as_well_as_with_the_teacher(model, noise):
     n = 60 if model.order == 3 else 400
     teacher, data = model.sample(n, noise, 0, batch=2)
-    blind, helped = (
-        ta.metrics.mse(model, ta.metrics.pca(model, data, *given), teacher)
-        for given in ((), (teacher,))
+    estimate = ta.metrics.pca(model, data)
+    fitted = torch.stack(
+        [regressed(model, *pair, n) for pair in zip(estimate, teacher, strict=True)]
     )
+    blind, helped = (ta.metrics.mse(model, one, teacher) for one in (estimate, fitted))
     assert (helped <= blind * (1 + 1e-4)).all()
     assert blind.mean() - helped.mean() < teacher.var() * (0.1 if n == 60 else 0.03)
     assert helped.mean() < 0.7 * teacher.var()

@@ -19,7 +19,7 @@ import torchamp as ta
 import train
 from tests.support.events import read_scalars
 from train._sweeps.jobs import run_sweep
-from train._sweeps.ranks import Ranks, launched_ranks
+from train._sweeps.ranks import launched_ranks
 
 pytestmark = pytest.mark.xdist_group("sweeps")
 
@@ -116,5 +116,5 @@ def test_a_sweep_leaves_the_start_method_open(monkeypatch):
     monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
     monkeypatch.delattr(tqdm.tqdm, "_lock", raising=False)
     monkeypatch.delattr(tqdm.std.TqdmDefaultWriteLock, "mp_lock", raising=False)
-    run_sweep({"job": list}, mock.Mock(load_runs=lambda _: {}), Ranks(), "")
+    run_sweep({"job": list}, mock.Mock(runs={}, rows=[], caveat=""), "")
     assert multiprocessing.get_start_method(allow_none=True) is None

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import pickle
 import threading
 import types
 from collections.abc import Callable
@@ -18,8 +17,6 @@ from torch import Tensor
 # Reordering sums lets the loops vectorise. NaN and inf keep their meaning.
 # Numba's cache sees a change here only once the kernels' own file changes.
 _MATH = {"reassoc", "contract", "nsz"}
-# From a cache that cannot be written, cannot be read, or is cut short.
-_CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError)
 
 inline: Any = numba.njit(inline="always", fastmath=_MATH)
 # Inlined by the compiler and not by Numba, which is quicker to build.
@@ -28,11 +25,7 @@ helper: Any = numba.njit(fastmath=_MATH, error_model="numpy", forceinline=True)
 
 def kernel(function: Callable[..., None], parallel: bool = True) -> Any:
     """Its first argument is the number of threads, which `launch` supplies."""
-    compile_with: Any = functools.partial(numba.njit, parallel=parallel, fastmath=_MATH, nogil=True)
-    try:
-        return compile_with(cache=True)(function)
-    except RuntimeError:  # no writable folder for the cache
-        return compile_with()(function)
+    return numba.njit(cache=True, parallel=parallel, fastmath=_MATH, nogil=True)(function)
 
 
 def thread_count() -> int:
@@ -48,13 +41,7 @@ def launch(compiled: Any, *operands: Tensor | np.ndarray | float | tuple[float, 
             compiled = _serial(compiled)
         else:
             _set_threads(threads)
-        try:
-            compiled(threads, *arrays)
-        except _CACHE_ERRORS:  # raised while compiling, so nothing has run
-            with contextlib.suppress(OSError):
-                compiled._cache.flush()  # its index may name a file that is damaged or stale
-            compiled._cache.disable()
-            compiled(threads, *arrays)
+        compiled(threads, *arrays)
 
 
 def _set_threads(threads: int) -> None:

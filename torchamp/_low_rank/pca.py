@@ -18,15 +18,23 @@ _MOST_OVERLAP = 1 - 1e-6
 
 
 @torch.no_grad()
-def pca(model: LowRankModel, data: SpikedData, teacher: Tensor | None = None) -> Tensor:
-    """The best linear estimate from the leading eigenvectors or singular vectors of Y.
+def pca(model: LowRankModel, data: SpikedData) -> Tensor:
+    """Estimate a spike linearly, from the leading eigenvectors or singular vectors of Y.
 
     How far each stands out from the bulk of the spectrum gives its overlap with the signal, and so
-    its scale. The sign or rotation is the one that the prior finds likeliest. A channel's entries
-    are first replaced by their scores, and a tensor is unfolded into a matrix.
+    its scale. For a symmetric matrix whose bulk ends at 2, with the eigenvector v::
 
-    Given the `teacher`, least squares against it sets the scale, rotation and offset instead. That
-    flatters PCA, and can take it below the Bayes-optimal error.
+        eigenvalue = t + 1 / t,    (v . x)^2 / |x|^2 = 1 - 1 / t^2
+
+    The sign or rotation is the one that the prior finds likeliest. A channel's entries are first
+    replaced by their scores, and a tensor is unfolded into a matrix.
+
+    Args:
+        model: a spiked model, which gives the rank and the priors.
+        data: one instance, or a batch.
+
+    Returns:
+        The estimate, shaped like the teacher.
 
     >>> import torchamp as ta
     >>> model = ta.SpikedMatrix(ta.priors.Gaussian())
@@ -38,21 +46,14 @@ def pca(model: LowRankModel, data: SpikedData, teacher: Tensor | None = None) ->
     model._check(as_spiked_data(data).Y)
     if len(data.Y.shape) > model.order:
         require_entries(data.Y, "PCA of a batch")
-        members = zip(data.Y, [None] * len(data.Y) if teacher is None else teacher, strict=True)
-        return torch.stack([pca(model, dataclasses.replace(data, Y=Y), x) for Y, x in members])
+        return torch.stack([pca(model, dataclasses.replace(data, Y=Y)) for Y in data.Y])
     bases, overlaps = _leading_vectors(model, model._gaussian_form(data)[0])
-    if teacher is None:
-        targets = _posterior_means(model, bases, overlaps)
-    else:
-        targets = [units.columns(part).cpu() for part in model._parts(teacher, data.Y.shape[-1])]
-
     fitted = []
-    for basis, target in zip(bases, targets, strict=True):
+    for basis, target in zip(bases, _posterior_means(model, bases, overlaps), strict=True):
         design = np.column_stack([basis, np.ones(len(basis))])
         weights = np.linalg.lstsq(design, target.numpy())[0]
         fitted.append(units.vectors(torch.from_numpy(design @ weights)))
-    like = data.Y if teacher is None else teacher
-    return torch.cat(fitted).to(like.device, like.dtype)
+    return torch.cat(fitted).to(data.Y.device, data.Y.dtype)
 
 
 def _leading_vectors(model: LowRankModel, Y: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -7,7 +7,7 @@ import theory
 import torchamp as ta
 from train._coupling.presets import PRESETS
 from train._sweeps.family import Family
-from train._sweeps.part_spec import build_part
+from train._sweeps.part_spec import build_part, refuse_the_rest
 from train._sweeps.settings import Settings
 
 # By default, a block has at least this many weights, and this many sections of a code.
@@ -26,8 +26,7 @@ class CoupledFamily(Family):
             build_part(ta.priors, prior or PRESETS[name][0], given),
             build_part(ta.channels, channel or PRESETS[name][1], given),
         )
-        if given:
-            raise ValueError(f"{name} takes no --{next(iter(given))}.")
+        refuse_the_rest(name, given)
         found = theory.thresholds(plain)
         if found.it is None or found.algorithmic in (None, found.it):
             raise ValueError(
@@ -35,10 +34,6 @@ class CoupledFamily(Family):
                 "at. Leave out the model's name, to run it uncoupled."
             )
         return theory.coupled_design(plain, (found.it + (found.algorithmic or 0)) / 2)
-
-    @staticmethod
-    def describe(name: str, given: dict[str, Any]) -> str:
-        raise ValueError(f"{name} is a whole model, with thresholds of its own.")
 
     def title(self) -> str:
         model = self.model

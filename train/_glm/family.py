@@ -13,6 +13,9 @@ from train._sweeps.report import format_thresholds
 from train._sweeps.settings import Settings
 
 CLASSES = ta.channels.Argmax | ta.channels.Softmax
+# For one hidden unit, two, three and more: n, seeds, max_steps and tol.
+_EFFORTS = ((2000, 5, 1000, None), (1000, 5, 300, 1e-4), (400, 3, 120, 1e-3), (200, 3, 120, 1e-3))
+_MOST_STRUCTURED_N = 1000  # structured inputs are dearer to draw and to solve
 
 
 class GLMFamily(Family):
@@ -49,35 +52,19 @@ class GLMFamily(Family):
         return n if self.model.inputs is None else self.model.inputs.nearest_size(n)
 
     def effort(self) -> dict[str, Any]:
-        k = self.model.unit_count
-        if k == 1:
-            return {
-                "n": self.size_near(2000 if self.model.has_white_inputs else 1000),
-                "seeds": 5,
-                "max_steps": 1000,
-                "tol": None,
-            }
-        if k == 2:
-            return {"n": self.size_near(1000), "seeds": 5, "max_steps": 300, "tol": 1e-4}
-        return {
-            "n": self.size_near(400 if k == 3 else 200),
-            "seeds": 3,
-            "max_steps": 120,
-            "tol": 1e-3,
-        }
+        n, seeds, max_steps, tol = _EFFORTS[min(self.model.unit_count, len(_EFFORTS)) - 1]
+        n = n if self.model.has_white_inputs else min(n, _MOST_STRUCTURED_N)
+        return {"n": self.size_near(n), "seeds": seeds, "max_steps": max_steps, "tol": tol}
 
     def usual_end(self) -> float:
         return 1.5 * self.model.unit_count if isinstance(self.model.channel, CLASSES) else 3.0
 
     def check(self, settings: Settings, copies: int = 1) -> None:
-        n, grid = settings.n, settings.grid
-        if round(grid[0] * n) == 0:
-            raise ValueError(f"alpha = {grid[0]} gives no samples; raise it or n.")
+        n, shape = settings.n, (settings.most_samples(), settings.n)
         if not self.model.has_white_inputs:  # whatever would be refused later is refused now
-            theory.amp_limit(self.model, grid[0])
+            theory.amp_limit(self.model, settings.grid[0])
             self.model.sample(n, 1 / n, 0, **settings.placement)
         remedy = "fewer ranks on each machine" if settings.bits == 8 else "--lazy, --bits 8"
-        shape = (round(grid[-1] * n), n)
         settings.require_room("F", shape, copies, "fewer seeds" if copies > 1 else remedy)
 
     def instance(self, settings: Settings, value: float, seed: int) -> tuple[Tensor, Any]:

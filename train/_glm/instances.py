@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,26 +13,40 @@ from torch import Tensor
 
 import torchamp as ta
 from torchamp._core.random import Stream, derived_seed
-from train._sweeps.events import events_name
+from train._glm.recipes import Learners, Recipe
+from train._sweeps.events import events_name, forget_events
 from train._sweeps.output import Output
 from train._sweeps.settings import Settings
-from train._sweeps.table import Row, as_network, measured_row, shown_errors
+from train._sweeps.table import Row, as_network, label_error, measured_row
 
 VALIDATION_SAMPLES = 10_000
 _MONITORED_SAMPLES = 2_000
 _VALIDATION_SEED = derived_seed(0, Stream.VALIDATION)  # an instance is tested with its own seed
 
 
+class Contest(NamedTuple):
+    """What all the runs of a comparison share."""
+
+    model: ta.GLM
+    settings: Settings
+    learners: Learners
+    recipe: Recipe
+    output: Output
+
+
 class Instances:
-    """Those that `model.sample` gives for these seeds, stacked."""
+    """Those that `model.sample` gives for these seeds, stacked, for the methods in `names`."""
 
     def __init__(
-        self, model: ta.GLM, settings: Settings, alpha: float, seeds: Sequence[int], output: Output
+        self, contest: Contest, names: Sequence[str], alpha: float, seeds: Sequence[int]
     ) -> None:
-        self.model, self.settings, self.alpha, self.seeds = model, settings, alpha, list(seeds)
-        self._output, stacks = output, list[Tensor]()
+        self.model, self.settings, self.learners, self.recipe, self._output = contest
+        self.names, self.alpha, self.seeds = names, alpha, list(seeds)
+        stacks: list[Tensor] = []
         for index, seed in enumerate(seeds):
-            teacher, data = model.sample(settings.n, alpha, seed, **settings.placement)
+            teacher, data = self.model.sample(
+                self.settings.n, alpha, seed, **self.settings.placement
+            )
             parts: tuple[Any, ...] = teacher, data.F, data.y
             stacks = stacks or [part.new_empty(len(seeds), *part.shape) for part in parts]
             for stack, part in zip(stacks, parts, strict=True):
@@ -44,25 +58,29 @@ class Instances:
         options = {"test_samples": VALIDATION_SAMPLES, "seed": _VALIDATION_SEED}
         return ta.metrics.evaluate(self.model, learner, self.teachers, **options)
 
-    def telling_error(self, found: ta.metrics.Evaluation) -> np.ndarray:
-        return getattr(found, shown_errors(self.model)[1]).double().cpu().numpy()
+    def validation_errors(self, learner: Any) -> np.ndarray:
+        return getattr(self.validated(learner), label_error(self.model)).double().cpu().numpy()
 
-    def row(self, index: int, status: ta.Status, learner: Any, network: Any = None) -> Row:
-        """One instance's errors, by the method's best readout and as a single network."""
+    def row(self, index: int, status: ta.Status, learner: Any = None) -> Row:
+        """One instance's outcome: its errors by the best readout, and as a single network."""
         which = self.teachers[index], self.seeds[index], status
-        row = measured_row(self.model, learner, *which)
-        return row | as_network(
-            row if network is None else measured_row(self.model, network, *which)
-        )
+        row = single = measured_row(self.model, learner, *which)
+        if isinstance(learner, ta.Result | ta.samplers.Ensemble):
+            single = measured_row(self.model, learner.mean, *which)
+        return row | as_network(single)
+
+    def cost(self, products: float, seconds: float) -> Row:
+        """That of one instance. They share the batch's time equally."""
+        return {"products": products, "seconds": seconds / len(self.seeds)}
 
     @contextlib.contextmanager
-    def monitor(self, run: str, only: int | None = None) -> Iterator[ta.Monitor | None]:
+    def monitor(self, only: int | None = None, run: str = "") -> Iterator[ta.Monitor | None]:
         """For the batch, or `only` one of it. Without seed 0, the charts stay as they are."""
         if self.seeds[only or 0] > 0:
             yield None
             return
-        name, logdir = events_name(self.alpha), self._output.logdir
-        self._output.forget_events(name, run)
+        name, run, logdir = events_name(self.alpha), run or self.names[0], self._output.logdir
+        forget_events(logdir / run, name)
         options: dict[str, Any] = {"name": name, "run": run, "model": self.model, "data": self.data}
         teachers = self.teachers if only is None else self.teachers[only]
         with ta.Monitor(logdir, teachers, test_samples=_MONITORED_SAMPLES, **options) as monitor:
@@ -83,6 +101,8 @@ class Stopwatch:
         self.seconds += _now()
 
     def aside(self, watch: Callable[..., object] | None) -> Callable[..., None]:
+        """A function that calls `watch`, if there is one, with the clock stopped."""
+
         def paused(*arguments: Any, **options: Any) -> None:
             if watch is not None:
                 self.seconds += _now()

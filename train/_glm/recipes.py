@@ -14,6 +14,7 @@ import torchamp as ta
 from torchamp import channels, priors
 from train._glm.family import CLASSES
 from train._sweeps.search import Axis
+from train._sweeps.settings import as_choice, as_count, as_grid
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
@@ -21,7 +22,8 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,
 }
 _PLAIN_BATCH = 100
-# The grids of the plain recipe. A loss on discrete labels has a bounded gradient, and so bears
+_TINY = 64  # a size that costs nothing to draw
+# The grids of online learning. A loss on discrete labels has a bounded gradient, and so bears
 # larger rates.
 _LRS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 _WEIGHT_DECAYS = (0.0, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
@@ -44,16 +46,39 @@ class Learners:
     depth: int
     unrolled_steps: int | None
 
+    @property
+    def is_online(self) -> bool:
+        return self.epochs == 1
+
     def made_plain(self, model: ta.GLM) -> "Learners":
-        """With every choice as the first release made it."""
+        """With each open choice made for the plain student that online SGD's theory describes."""
         return dataclasses.replace(
             self,
             loss=self.loss or ("logistic" if model.has_classes else "square"),
             batch_size=self.batch_size or _PLAIN_BATCH,
             lrs=self.lrs or (_LRS[2:] if model.has_classes else _LRS[:-2]),
             weight_decays=self.weight_decays or _WEIGHT_DECAYS,
-            unrolled_steps=self.unrolled_steps or 20,
         )
+
+
+def checked_learners(model: ta.GLM, **given: Any) -> Learners:
+    """Refuses bad options before anything is written."""
+    if callable(given["loss"]):
+        raise TypeError("A folder can store only the name of a loss. Pass yours in a learner.")
+    if given["student_k"] is None and given["loss"] is None:
+        given["student_k"] = model.unit_count
+    else:  # a tiny student tries them
+        student = ta.Student(model, _TINY, k=given["student_k"])
+        student.loss(model.sample(_TINY, 1 / _TINY, 0)[1], given["loss"])
+        given["student_k"] = student.k
+    as_choice("optimizer", given["optimizer"], OPTIMIZERS)
+    for name in "epochs", "depth":
+        given[name] = as_count(name, given[name])
+    for name in "batch_size", "unrolled_steps":
+        given[name] = None if given[name] is None else as_count(name, given[name])
+    for name, interval in ("lrs", "(0, inf)"), ("weight_decays", "[0, inf)"):
+        given[name] = None if given[name] is None else as_grid(name, given[name], interval)
+    return Learners(**given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,30 +88,20 @@ class Recipe:
     student: dict[str, Any]  # its other arguments
     batch_size: int
     halves: bool  # otherwise every setting gets all the epochs
-    is_plain: bool = False  # if so, the student's labels are never averaged
 
 
-def recipe_for(model: ta.GLM, n: int, learners: Learners, is_plain: bool) -> Recipe:
-    """Online learning, in one epoch, keeps to the plain student that its theory describes."""
+def recipe_for(model: ta.GLM, n: int, learners: Learners) -> Recipe:
+    learners = learners.made_plain(model) if learners.is_online else learners
     given = {"lr": learners.lrs, "weight_decay": learners.weight_decays}
     fixed = {name: Axis(values, widens=False) for name, values in given.items() if values}
-    if is_plain or learners.epochs == 1:
-        plain: Any = learners.made_plain(model)
-        axes = {"lr": Axis(plain.lrs, False), "weight_decay": Axis(plain.weight_decays, False)}
-        return Recipe(
-            loss=plain.loss,
-            axes=axes,
-            student={},
-            batch_size=plain.batch_size,
-            halves=False,
-            is_plain=True,
-        )
     loss, grids, student = _usual(model, learners.student_k)
+    if learners.is_online:
+        grids, student = {}, {}
     if learners.optimizer == "adam":
         grids["lr"] = (0.01, 0.03, 0.1)
     is_exhaustive = len(fixed) == len(given)
     if is_exhaustive:
-        grids = {name: values[len(values) // 2 :][:1] for name, values in grids.items()}
+        grids = {name: (_middle(values),) for name, values in grids.items()}
     # Gradients are summed, so SGD's noise follows the rate, and a larger batch only saves time.
     usual_batch = _PLAIN_BATCH if is_exhaustive else max(n // 2, 1)
     return Recipe(
@@ -104,25 +119,18 @@ def _usual(model: ta.GLM, k: int) -> tuple[str, dict[str, tuple[float, ...]], di
     is_convex = (is_convex and not getattr(channel, "flip", 0)) or isinstance(channel, CLASSES)
     loss = "square" if is_additive else "logistic" if is_convex else "likelihood"
     if isinstance(model.prior, priors.Discrete):
-        grids = {
-            "lr": (0.6, 1.2, 2.4),
-            "weight_decay": (0.0,),
-            "push": (0.2, 0.5, 1.2),
-            "gain": (4.0, 8.0),
-        }
+        grids = {"lr": (0.6, 1.2, 2.4), "weight_decay": (0.0,), "push": (0.2, 0.5, 1.2)}
+        grids["gain"] = (4.0, 8.0)
         if is_additive:
             grids = {"lr": (0.15, 0.3, 0.6), "weight_decay": (0.0,), "push": (0.1, 0.3, 1.0)}
         return loss, grids, {"relaxation": "clip"}
     grids = _additive_grids(model) if is_additive else _label_grids(model, is_convex)
     if _is_sparse(model.prior):
         grids.pop("early_decay", None)
-        grids["weight_decay"] = (0.0, *grids["weight_decay"][len(grids["weight_decay"]) // 2 :][:1])
-        grids["weight_decay"] = tuple(sorted(set(grids["weight_decay"])))
-        grids |= (
-            {"l1": (0.001, 0.01), "early_l1": (0.05, 0.3)}
-            if is_additive
-            else {"l1": (0.03, 0.1, 0.3)}
-        )
+        grids["weight_decay"] = tuple(sorted({0.0, _middle(grids["weight_decay"])}))
+        grids["l1"] = (0.001, 0.01) if is_additive else (0.03, 0.1, 0.3)
+        if is_additive:
+            grids["early_l1"] = (0.05, 0.3)
     return loss, grids, {} if is_additive or is_convex else {"gain": _GAIN}
 
 
@@ -131,10 +139,8 @@ def _additive_grids(model: ta.GLM) -> dict[str, tuple[float, ...]]:
     channel: Any = model.channel
     decay = float(f"{float(channel.noise) / model.prior.second_moment().item():.2g}")
     if isinstance(channel, channels.Linear):
-        return {
-            "lr": (0.1, 0.25, 0.6),
-            "weight_decay": (decay / 2, decay, 2 * decay) if decay else (0.0,),
-        }
+        around = (decay / 2, decay, 2 * decay) if decay else (0.0,)
+        return {"lr": (0.1, 0.25, 0.6), "weight_decay": around}
     lrs = (0.5, 0.9, 1.6) if channel.k == 1 else (1.0, 2.0, 4.0)
     decays = (decay, 3 * decay) if decay else (0.0, 0.1)
     return {"lr": lrs, "weight_decay": decays, "early_decay": (0.25, 0.7, 2.0)}
@@ -146,6 +152,10 @@ def _label_grids(model: ta.GLM, is_convex: bool) -> dict[str, tuple[float, ...]]
     if model.channel.is_sign_symmetric():  # at first there is no signal to follow, only noise
         return {"lr": (0.7, 1.5, 3.0), "weight_decay": (0.07, 0.2, 0.5), "early_decay": (0.0, 0.5)}
     return {"lr": (1.5, 3.0, 6.0), "weight_decay": (0.15, 0.3, 0.6)}
+
+
+def _middle(values: tuple[float, ...]) -> float:
+    return values[len(values) // 2]
 
 
 def _is_sparse(prior: priors.Prior) -> bool:

@@ -5,32 +5,28 @@ import math
 import pandas as pd
 from torch.utils.tensorboard.summary import hparams
 
-from train._glm.instances import VALIDATION_SAMPLES
-from train._glm.recipes import Learners, Recipe
-from train._sweeps.events import ERRORS, events_name, write_scalar
-from train._sweeps.output import Output
-from train._sweeps.settings import Settings
-from train._sweeps.table import PREDICTED
+from train._glm.instances import VALIDATION_SAMPLES, Contest
+from train._sweeps.events import ERRORS, events_name, events_writer, forget_events, write_scalar
+from train._sweeps.method import PREDICTIONS
+from train._sweeps.table import Results
 
 _STILL_FALLING = 0.97  # an error below this share of the short run's
 _SOLVED = 1e-4
+_EDGE = "* The edge of the grid. It is widened only while that helps, and never if you gave it.\n"
 
 
-def format_tuning(tuning: pd.DataFrame, recipe: Recipe) -> str:
+def format_tuning(tuning: pd.DataFrame, contest: Contest) -> str:
     if tuning.empty:
         return ""
-    names, lines, has_edge = list(recipe.axes), [], False
+    names, lines = [name for name in contest.recipe.axes if name in tuning], []
+    least = 3 if contest.recipe.halves else 2  # values in a grid whose edge is worth a note
     for alpha, trials in tuning.groupby("alpha"):
         chosen, line = trials[trials.chosen].iloc[0], {"alpha": f"{alpha:g}"}
         for name in names:
             value, tried = chosen[name], trials[name]
             # Zero is a real edge, not one of the grid's making.
-            is_edge = (
-                value > 0
-                and tried.nunique() > 2 - (not recipe.halves)
-                and value in (tried.min(), tried.max())
-            )
-            line[name], has_edge = f"{value:g}{'*' if is_edge else ' '}", has_edge or is_edge
+            is_edge = value > 0 and tried.nunique() >= least and value in (tried.min(), tried.max())
+            line[name] = f"{value:g}{'*' if is_edge else ' '}"
         line |= {"trials": str(len(trials)), "diverged": str(trials.diverged.sum())}
         if "epochs" in trials and trials.epochs.nunique() > 1:
             errors = trials.groupby("epochs").validation_error.min()
@@ -40,45 +36,38 @@ def format_tuning(tuning: pd.DataFrame, recipe: Recipe) -> str:
             if errors.min() < _SOLVED:
                 line["more epochs"] = "not needed"
         lines.append(line)
-    note = (
-        "\n* The edge of the grid. It is widened only while that helps, and never if you gave it."
-    )
-    return (
-        f"SGD's best setting and its error, on {VALIDATION_SAMPLES:,} new labels for each seed\n"
-        f"{pd.DataFrame(lines).fillna('-').to_string(index=False, col_space=8)}{note * has_edge}\n"
-    )
+    text = pd.DataFrame(lines).fillna("-").to_string(index=False, col_space=8)
+    title = f"SGD's best setting and its error, on {VALIDATION_SAMPLES:,} new labels for each seed"
+    return f"{title}\n{text}\n{_EDGE if '*' in text else ''}"
 
 
-def log_levels(output: Output, table: pd.DataFrame, last: dict[float, int]) -> None:
-    """Each prediction as a flat line, up to the `last` step at its alpha."""
-    tags = [*ERRORS, "overlap", "overlap_off_diagonal"]
-    for (method, alpha), rows in table[table.method.isin(PREDICTED)].groupby(["method", "alpha"]):
-        name = events_name(alpha)
-        output.forget_events(name, method)
-        with output.writer(method, name) as writer:
+def log_levels(results: Results, contest: Contest) -> None:
+    """Each prediction as a flat line, up to SGD's last step at its alpha."""
+    table, tags = results.table, [*ERRORS, "overlap", "overlap_off_diagonal"]
+    for (method, alpha), rows in table[table.method.isin(PREDICTIONS)].groupby(["method", "alpha"]):
+        name, logdir = events_name(alpha), contest.output.logdir / method
+        batches = math.ceil(round(alpha * contest.settings.n) / contest.recipe.batch_size)
+        forget_events(logdir, name)
+        with events_writer(logdir, name) as writer:
             for tag, value in rows[tags].mean().dropna().items():
-                for step in 0, last[alpha]:
+                for step in 0, contest.learners.epochs * batches:
                     write_scalar(writer, f"{name}/{tag}", value, step)
 
 
-def last_steps(settings: Settings, learners: Learners, recipe: Recipe) -> dict[float, int]:
-    batches = {a: math.ceil(round(a * settings.n) / recipe.batch_size) for a in settings.grid}
-    return {alpha: learners.epochs * count for alpha, count in batches.items()}
-
-
-def log_hyperparameters(
-    output: Output, table: pd.DataFrame, settings: Settings, learners: Learners, recipe: Recipe
-) -> None:
+def log_hyperparameters(results: Results, contest: Contest) -> None:
+    _, settings, learners, recipe, output = contest
     shared = {key: v for key, v in vars(learners).items() if isinstance(v, int | str)}
     shared |= {"loss": recipe.loss, "batch_size": recipe.batch_size}
-    output.forget_events("hparams")
-    errors = [error for error in ERRORS if table[error].notna().any()]
-    for (method, alpha), rows in table[~table.method.isin(PREDICTED)].groupby(["method", "alpha"]):
+    forget_events(output.logdir, "hparams")
+    errors = [error for error in ERRORS if results.having(error)]
+    for (method, alpha), rows in results.runs.groupby(["method", "alpha"]):
         # TensorBoard takes its columns from one run, so every run must have them all.
         tuned = rows[["lr", "weight_decay"]].fillna(0).iloc[0].to_dict()
         values = {"method": method, "alpha": alpha, "n": settings.n, **tuned, **shared}
         means = {f"test/{error}": rows[error].mean() for error in errors}
-        with output.writer(f"hparams/{method},alpha={alpha:g}", "hparams") as writer:
+        with events_writer(
+            output.logdir / f"hparams/{method},alpha={alpha:g}", "hparams"
+        ) as writer:
             for summary in hparams(values, means):
                 writer._get_file_writer().add_summary(summary)
             for tag, mean in means.items():

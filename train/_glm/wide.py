@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 import torchamp as ta
 from train._glm.instances import Instances, Stopwatch
-from train._glm.recipes import Learners
-from train._sweeps.search import Axis, Setting, search
+from train._sweeps.search import Axis, Grid, Setting
 from train._sweeps.table import Row, as_network, errors_of
 
 WIDTH = 16
@@ -59,38 +58,30 @@ class WideNets(nn.Module):
         return self.second.isfinite().flatten(2).all(-1).T.cpu().numpy()
 
 
-def tuning(on: Instances, learners: Learners) -> list[Row]:
+def grid(on: Instances) -> Grid:
     def trial(settings: list[Setting], epochs: int) -> np.ndarray:
         nets = _trained(on, settings, epochs)
-        return np.where(nets.is_sound(), on.telling_error(on.validated(nets))[0], np.inf)
+        return np.where(nets.is_sound(), on.validation_errors(nets)[0], np.inf)
 
     # A square loss is larger than a log-likelihood by the noise, and so wants less decay.
     axes = AXES if on.model.has_classes else AXES | {"weight_decay": Axis((0.01, 0.04, 0.16))}
-    with Stopwatch() as watch:
-        rows = search(axes, trial, math.ceil(_EPOCH_SHARE * learners.epochs), halves=True)
-    products = 2 * WIDTH * sum(row["epochs"] for row in rows)
-    cost = {"tuning_products": products, "tuning_seconds": watch.seconds / len(on.seeds)}
-    return [row | cost if row["chosen"] else row for row in rows]
+    return Grid("wide", axes, trial, math.ceil(_EPOCH_SHARE * on.learners.epochs), 2 * WIDTH)
 
 
-def rows(on: Instances, chosen: Row) -> Iterator[Row]:
-    epochs = chosen["epochs"]
-    with on.monitor("wide") as monitor, Stopwatch() as watch:
-        nets = _trained(on, [chosen], epochs, watch.aside(monitor and monitor.log))
+def fit(on: Instances, best: Row) -> Iterator[Row]:
+    with on.monitor() as monitor, Stopwatch() as watch:
+        nets = _trained(on, [best], best["epochs"], watch.aside(monitor and monitor.log))
     found = ta.metrics.evaluate(on.model, nets, on.teachers)
-    shared = {key: chosen[key] for key in (*AXES, "tuning_products", "tuning_seconds")}
-    shared |= {"products": 2 * WIDTH * epochs, "seconds": watch.seconds / len(on.seeds)}
     for index, seed in enumerate(on.seeds):
-        row: Row = {"status": "DIVERGED"}
+        status, errors = ta.Status.DIVERGED, {}
         if nets.is_sound()[0, index]:
             hard, soft = (errors_of(found, (readout, 0, index)) for readout in (0, 1))
-            row = {
-                "status": "MAX_STEPS",
-                **hard,
-                **as_network(hard),
-                "label_mse": soft["label_mse"],
-            }
-        yield {"method": "wide", "seed": seed, **shared, **row}
+            status, errors = (
+                ta.Status.MAX_STEPS,
+                hard | as_network(hard) | {"label_mse": soft["label_mse"]},
+            )
+        cost = on.cost(2 * WIDTH * best["epochs"], watch.seconds)
+        yield {"seed": seed, "status": status.name} | errors | cost
 
 
 def _trained(

@@ -1,15 +1,15 @@
 """Spiked models, as the commands see them."""
 
+import functools
 import inspect
 from typing import Any
-
-from torch import Tensor
 
 import theory
 import torchamp as ta
 from train._low_rank.presets import PRESETS
-from train._sweeps.family import Family
-from train._sweeps.part_spec import build_part
+from train._sweeps.family import Family, Format
+from train._sweeps.method import BASELINE, Method
+from train._sweeps.part_spec import build_part, refuse_the_rest
 from train._sweeps.settings import Settings
 
 _SMALL = 8  # a size that costs nothing to draw
@@ -17,7 +17,7 @@ _SMALL = 8  # a size that costs nothing to draw
 
 class LowRankFamily(Family):
     models = (ta.SpikedMatrix, ta.SpikedWishart, ta.SpikedTensor)
-    baseline_version = 2
+    curve_format = Format(2, "An earlier release made it, and scaled PCA with the teacher's help.")
     error_labels = {
         **Family.error_labels,
         "label_mse": "mean squared error per entry",
@@ -44,9 +44,8 @@ class LowRankFamily(Family):
         for key in accepted:
             if (option := "k" if key in ("rank", "groups", "clusters") else key) in given:
                 arguments[key] = given.pop(option)
-        if given:
-            advice = " Its noise runs along the curve; see --noises." * ("noise" in given)
-            raise ValueError(f"{name} takes no --{next(iter(given))}.{advice}")
+        advice = "Its noise runs along the curve; see --noises."
+        refuse_the_rest(name, given, advice if "noise" in given else "")
         return constructor(**arguments)
 
     @staticmethod
@@ -60,9 +59,8 @@ class LowRankFamily(Family):
         name = f"{type(model).__name__}({model.extra_repr()})"
         return f"{name} with {', '.join(map(str, parts))}".replace("()", "")
 
-    def baselines(self, data: Any, teacher: Tensor, is_first_version: bool) -> dict[str, Tensor]:
-        """The first version let the teacher scale PCA's estimate."""
-        return {"pca": ta.metrics.pca(self.model, data, teacher if is_first_version else None)}
+    def baselines(self) -> list[Method]:
+        return [Method("pca", "PCA", BASELINE, fit=functools.partial(ta.metrics.pca, self.model))]
 
     def effort(self) -> dict[str, Any]:
         n = 200 if self.model.order > 2 else 2000 if len(self.model.priors) == 1 else 1000

@@ -6,7 +6,7 @@ from typing import Any
 import torchamp as ta
 from train._multilayer.presets import PRESETS
 from train._sweeps.family import Family
-from train._sweeps.part_spec import build_part
+from train._sweeps.part_spec import build_part, refuse_the_rest
 from train._sweeps.settings import Settings
 
 
@@ -32,16 +32,9 @@ class MultiLayerFamily(Family):
             [(build_part(ta.channels, hidden, {}), 1 / density)],
             build_part(ta.channels, channel or usual_channel, given),
         )
-        if given:
-            raise ValueError(
-                f"{name} with {model.channel} takes no --{next(iter(given))}. For other hidden "
-                "layers, give a MultiLayer as module:attribute."
-            )
+        advice = "For other hidden layers, give a MultiLayer as module:attribute."
+        refuse_the_rest(f"{name} with {model.channel}", given, advice)
         return model
-
-    @staticmethod
-    def describe(name: str, given: dict[str, Any]) -> str:
-        raise NotImplementedError("Every multi-layer preset has a model.")
 
     def title(self) -> str:
         hidden = [f"{layer.channel} x {layer.growth:g}" for layer in self.model.hidden]
@@ -58,10 +51,8 @@ class MultiLayerFamily(Family):
         return 3 / max(math.prod(growths[index:]) for index in range(len(growths) + 1))
 
     def check(self, settings: Settings, copies: int = 1) -> None:
-        n, grid = settings.n, settings.grid
-        if round(grid[0] * n) == 0:
-            raise ValueError(f"alpha = {grid[0]} gives no samples; raise it or n.")
-        widths = (*self.model.sizes(n), round(grid[-1] * n))
+        n = settings.n
+        widths = (*self.model.sizes(n), settings.most_samples())
         shapes = list(zip(widths[1:], widths[:-1], strict=True))
         if settings.lazy:  # whose vectors count, and not its entries
             shape = sum(widths[1:]), sum(widths[:-1])

@@ -1,37 +1,38 @@
 """The figure of each method's error against its cost."""
 
-from collections.abc import Mapping
-
 import numpy as np
-import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from train._sweeps.family import Family
-from train._sweeps.plots import STYLE, add_legend, mark_of, name_of
-from train._sweeps.table import methods_in, shown_errors
+from train._sweeps.method import PREDICTIONS
+from train._sweeps.plots import STYLE, add_legend
+from train._sweeps.table import Results
 
 _COSTS = {"products": "products with $F$", "seconds": "seconds"}
 _MOST_PANELS = 3
 
 
-def plot_costs(family: Family, table: pd.DataFrame, names: Mapping[str, str]) -> Figure:
+def plot_costs(results: Results) -> Figure:
     """At a few alphas. A line runs on to what the method costs with its tuning or training."""
-    error, alphas = shown_errors(family.model)[1], np.sort(table.alpha.unique())
+    family, table, error = results.family, results.table, results.errors[1]
+    alphas = np.sort(table.alpha.unique())
     shown = alphas[np.unique(np.linspace(0, len(alphas) - 1, _MOST_PANELS).round().astype(int))]
     with rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(max(3.8 * len(shown), 8.6), 6.4), layout="constrained")
         panels = figure.subplots(len(_COSTS), len(shown), squeeze=False, sharey="col")
         for (row, column), axes in np.ndenumerate(panels):
             cost, here = list(_COSTS)[row], table[table.alpha == shown[column]]
-            means = here.groupby("method")[[error, cost, f"tuning_{cost}"]].mean()
+            means = here.groupby("method", sort=False)[[error, cost, f"tuning_{cost}"]].mean()
             spreads = here.groupby("method")[error].sem().fillna(0)
-            axes.axhline(means.loc["bayes", error], color="black", label="Bayes-optimal")
-            for method in methods_in(here, error, measured=True):
-                (value, own, tuning), mark = means.loc[method], mark_of(method, table)
-                if own > 0:
-                    axes.errorbar(own, value, spreads[method], label=name_of(method, names), **mark)
-                if own > 0 and tuning > 0:
+            axes.axhline(
+                means.loc["bayes", error], color="black", label=PREDICTIONS["bayes"].legend
+            )
+            for name, (value, own, tuning) in (
+                means.dropna(subset=error).query(f"{cost} > 0").iterrows()
+            ):
+                label, mark = results.methods[name].legend, results.methods[name].style
+                axes.errorbar(own, value, spreads[name], label=label, **mark)
+                if tuning > 0:
                     axes.plot([own, own + tuning], [value] * 2, "|-", color=mark["color"], lw=0.8)
             axes.set(
                 xlabel=f"{_COSTS[cost]}, for one instance", title=f"$\\alpha$ = {shown[column]:g}"

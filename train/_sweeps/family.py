@@ -3,14 +3,22 @@
 import abc
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 import theory
+from train._sweeps.method import Method
 from train._sweeps.settings import Settings
 
 _ROUND_STEPS = (1, 1.5, 2, 2.5, 5, 10)
+
+
+class Format(NamedTuple):
+    """The version of a sweep's folder, and a sentence on how earlier versions' results differ."""
+
+    version: int
+    caveat: str = ""
 
 
 class Family(abc.ABC):
@@ -19,7 +27,7 @@ class Family(abc.ABC):
     Attributes:
         models: the classes that belong to it.
         algorithm: the name of the method that the table calls amp.
-        baseline_version: of `baselines`. A folder that was begun with the first keeps to it.
+        curve_format: of the folders that `curve` writes.
         error_labels: the name of each error on an axis.
         steps_per_unit: of the control parameter in TensorBoard, whose steps are integers.
         least_control: where the lines of a figure start, as a share of its width.
@@ -29,7 +37,7 @@ class Family(abc.ABC):
 
     models: ClassVar[tuple[type, ...]]
     algorithm = "AMP"
-    baseline_version = 1
+    curve_format = Format(1)
     error_labels: ClassVar[Mapping[str, str]] = {
         "mse": "mean squared error per weight",
         "label_mse": "mean squared error on new labels",
@@ -49,9 +57,9 @@ class Family(abc.ABC):
         """The preset of this name, amended by the options that were `given`."""
 
     @staticmethod
-    @abc.abstractmethod
     def describe(name: str, given: dict[str, Any]) -> str:
-        """What `thresholds` prints for a preset that has only a theory."""
+        """What `thresholds` prints for a preset in the family's `THEORY_ONLY`."""
+        raise NotImplementedError(name)
 
     @abc.abstractmethod
     def title(self) -> str:
@@ -72,9 +80,9 @@ class Family(abc.ABC):
     def instance(self, settings: Settings, value: float, seed: int) -> tuple[Tensor, Any]:
         return self.model.sample(settings.n, value, seed, **settings.placement)
 
-    def baselines(self, data: Any, teacher: Tensor, is_first_version: bool) -> dict[str, Tensor]:
-        """The estimates of other methods, which `curve` shows beside AMP."""
-        return {}
+    def baselines(self) -> list[Method]:
+        """The methods that `curve` shows beside AMP. Each `fit(data)` returns an estimate."""
+        return []
 
     def fingerprint(self) -> list[float]:
         return self.model.fingerprint()

@@ -1,168 +1,162 @@
-"""The folder that a sweep writes: its settings, runs, table, figure and TensorBoard events."""
+"""The folder that a sweep writes. Results made with other settings are never lost or mixed in.
 
+Only finished runs bind a folder, and each only to the settings that it depends on. So a request
+that is interrupted, such as one with a mistyped count, leaves nothing for the next one to obey.
+"""
+
+import contextlib
 import dataclasses
-import itertools
+import functools
 import json
 import math
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
-from torch.utils.tensorboard import SummaryWriter
 
+from train._claim import claimed_folder
 from train._files import read_json, write_atomically, write_json
-from train._sweeps.events import ERRORS, event_suffix, write_scalar
-from train._sweeps.family import Family
+from train._sweeps.events import log_curves
+from train._sweeps.family import Family, Format
+from train._sweeps.method import Method
 from train._sweeps.ranks import Ranks
-from train._sweeps.settings import Settings
-from train._sweeps.table import FAILED, Row, control_of
+from train._sweeps.table import FAILED, Results, Row
 
-_MAY_GROW = ("grid", "seeds")
-_OURS = ("results.csv", "curve.png", "compare.png", "finished", "tensorboard")
+_EXTENT = ("grid", "seeds")  # which runs to do, and not how
+_OURS = ("settings.json", "results.csv", "curve.png", "compare.png", "finished", "tensorboard")
 
 
+@dataclasses.dataclass(frozen=True)
 class Output:
-    """Claims a folder. Results made with other settings are never overwritten or mixed in."""
+    """An open folder.
 
-    def __init__(
-        self,
-        requested: str | os.PathLike[str] | None,
-        name: str,
-        family: Family,
-        ranks: Ranks,
-        settings: dict[str, Any],
-        first_version: dict[str, Any],
-    ) -> None:
-        """`first_version` is what the first release would have stored in place of `settings`."""
-        # This tells apart models that print alike, such as two versions of a user's function.
-        behaviour = f"{sum(map(math.asinh, family.fingerprint())):.8g}"
-        versions = [
-            json.loads(json.dumps({"model": family.title(), **one, "fingerprint": behaviour}))
-            for one in (settings, first_version)
-        ]
-        chosen = _claim(requested, name, versions) if ranks.is_first else None
-        self.folder, self._settings = ranks.gather(chosen)[0]
-        self.is_first_version = bool(_difference(self._settings, versions[0]))
-        self.logdir, self._steps_per_unit = self.folder / "tensorboard", family.steps_per_unit
+    Attributes:
+        runs: the rows of each run that had finished when it was opened.
+        caveat: how these differ from today's, if it has an earlier format. It then takes no more.
+    """
 
-    def widened(self, settings: Settings) -> Settings:
-        """With the whole grid and all the seeds that the folder was ever asked for."""
-        grid, seeds = tuple(self._settings["grid"]), self._settings["seeds"]
-        return dataclasses.replace(settings, grid=grid, seeds=seeds)
+    folder: Path
+    settings: dict[str, Any]
+    runs: dict[str, list[Row]]
+    caveat: str
 
-    def finished_keys(self) -> list[str]:
-        return sorted(path.stem for path in self.folder.glob("finished/*.json"))
+    @property
+    def logdir(self) -> Path:
+        return self.folder / "tensorboard"
 
-    def load_runs(self, keys: Iterable[str]) -> dict[str, list[Row]]:
-        """Those that have finished. A damaged file counts as a run still to do."""
-        found = {}
-        for key in keys:
-            record = read_json(self._run_path(key))
-            if record is not None and {"settings", "rows"} <= record.keys():
-                if difference := _difference(record["settings"], self._settings):
-                    raise ValueError(
-                        f"{self._run_path(key)} was made with other settings ({difference}). Move "
-                        "it away."
-                    )
-                found[key] = record["rows"]
-        return found
+    @property
+    def rows(self) -> list[Row]:
+        return [row for rows in self.runs.values() for row in rows]
 
     def save_run(self, key: str, rows: list[Row]) -> None:
         """A run that raised an error is not kept, so that the next call tries it again."""
-        header = {"format_version": self._settings["format_version"], "settings": self._settings}
+        settings = {name: value for name, value in self.settings.items() if name not in _EXTENT}
         if kept := [row for row in rows if row.get("status") != FAILED]:
-            write_json(self._run_path(key), header | {"rows": kept})
+            record = {"format_version": settings["format_version"], "settings": settings}
+            write_json(self.folder / "finished" / f"{key}.json", record | {"rows": kept})
 
-    def _run_path(self, key: str) -> Path:
-        return self.folder / "finished" / f"{key}.json"
+    def save_settings(self, rows: Sequence[Row]) -> None:
+        """With the grid and the seeds that these rows cover."""
+        if not self.caveat:
+            extent = _extent(rows, self.settings["control"])
+            write_json(self.folder / "settings.json", self.settings | extent)
 
-    def forget_events(self, name: str, run: str = "") -> None:
-        """Those that an earlier try left under this name, which would be drawn twice."""
-        for stale in (self.logdir / run).rglob(f"events.out.tfevents.*{event_suffix(name)}"):
-            stale.unlink()
-
-    def writer(self, run: str, name: str) -> SummaryWriter:
-        return SummaryWriter(self.logdir / run, filename_suffix=event_suffix(name))
-
-    def save_results(self, table: pd.DataFrame) -> None:
-        self.save_table("results", table)
-        control = control_of(table)
-        name = f"learning curve against {self._steps_per_unit} {control}"
-        self.forget_events(name)
-        for method, rows in table.groupby("method"):
-            errors = [name for name in table if name.removeprefix("network_") in ERRORS]
-            means = rows.groupby(control)[errors].mean().stack().dropna()
-            with self.writer(str(method), name) as writer:
-                for (place, error), value in means.items():
-                    step = round(self._steps_per_unit * place)
-                    write_scalar(writer, f"{name}/{error}", value, step)
+    def save_results(self, results: Results) -> None:
+        self.save_table("results", results.table)
+        log_curves(self.logdir, results.table, results.control, results.family.steps_per_unit)
 
     def save_table(self, name: str, table: pd.DataFrame) -> None:
         write_atomically(self.folder / f"{name}.csv", lambda file: table.to_csv(file, index=False))
 
     def save_figure(self, name: str, figure: Figure) -> None:
-        write_atomically(
-            self.folder / f"{name}.png", lambda file: figure.savefig(file, format="png", dpi=200)
-        )
-        write_atomically(
-            self.folder / f"{name}.pdf", lambda file: figure.savefig(file, format="pdf")
-        )
+        for kind in "png", "pdf":
+            save = functools.partial(figure.savefig, format=kind, dpi=200)
+            write_atomically(self.folder / f"{name}.{kind}", save)
 
 
-def _claim(
-    requested: str | os.PathLike[str] | None, name: str, versions: list[dict[str, Any]]
-) -> tuple[Path, dict[str, Any]]:
-    """The folder, and its settings with this sweep's grid and seeds added."""
-    if requested is None:
-        name = re.sub(r"[^\w-]+", "-", name).strip("-")
-        names = itertools.chain([name], (f"{name}-{i}" for i in itertools.count(2)))
-        folder = next(p for p in (Path("runs", n) for n in names) if _is_free(p, versions))
-    elif conflict := _conflict(folder := Path(requested), versions):
-        raise ValueError(
-            f"{folder} holds results made with other settings ({conflict}). Choose another "
-            "--out, or move them away."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    previous = read_json(folder / "settings.json")
-    settings = _joined(previous or versions[0], versions[0])
-    if settings != previous:
-        write_json(folder / "settings.json", settings)
-    (folder / "finished").mkdir(exist_ok=True)
-    return folder, settings
+@contextlib.contextmanager
+def open_output(
+    requested: str | os.PathLike[str] | None,
+    name: str,
+    family: Family,
+    today: Format,
+    settings: dict[str, Any],
+    methods: Sequence[Method] = (),
+) -> Iterator[Output]:
+    """Claim a folder for a sweep with these settings. The first rank does so for all."""
+    # This tells apart models that print alike, such as two versions of a user's function.
+    fingerprint = f"{sum(map(math.asinh, family.fingerprint())):.8g}"
+    header = {"format_version": today.version, "model": family.title()}
+    wanted = json.loads(json.dumps(header | settings | {"fingerprint": fingerprint}))
+    ranks, output = Ranks(), None
+    with contextlib.ExitStack() as stack:
+        if ranks.is_first:
+            objection = functools.partial(_objection, wanted, methods, requested is not None)
+            folder = stack.enter_context(claimed_folder(requested, name, objection))
+            stored, records = _read(folder)
+            runs = {key: record["rows"] for key, record in records.items()}
+            is_earlier = bool(runs) and stored["format_version"] < today.version
+            output = Output(
+                folder, stored if is_earlier else wanted, runs, today.caveat * is_earlier
+            )
+            if not runs:
+                output.save_settings([])
+            (folder / "finished").mkdir(exist_ok=True)
+        yield ranks.gather(output)[0]
 
 
-def _is_free(folder: Path, versions: list[dict[str, Any]]) -> bool:
-    """A folder that was not asked for is not taken if it would add to the sweep."""
-    if _conflict(folder, versions):
-        return False
-    return _joined(versions[0], read_json(folder / "settings.json") or versions[0]) == versions[0]
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its settings, or {}, and each run's record. A damaged one counts as a run still to do."""
+    stored = read_json(folder / "settings.json") or {}
+    found = {path.stem: read_json(path) or {} for path in sorted(folder.glob("finished/*.json"))}
+    records = {key: record for key, record in found.items() if {"settings", "rows"} <= set(record)}
+    for settings in stored, *(record["settings"] for record in records.values()):
+        if "baseline_version" in settings:  # how format 2 of a spiked curve was first spelled
+            settings["format_version"] = settings.pop("baseline_version")
+    return stored if {"format_version", *_EXTENT} <= set(stored) else {}, records
 
 
-def _joined(settings: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    grid = sorted({*settings["grid"], *other["grid"]})
-    return settings | {"grid": grid, "seeds": max(settings["seeds"], other["seeds"])}
+def _objection(
+    wanted: dict[str, Any], methods: Sequence[Method], was_named: bool, folder: Path
+) -> str:
+    """What rules out this folder, if anything does."""
+    stored, records = _read(folder)
+    if not stored:
+        return next((f"holds {n}, of unknown settings" for n in _OURS if (folder / n).exists()), "")
+    options, free = _options(methods), set[str]()
+    if was_named and stored["format_version"] < wanted["format_version"]:
+        # It can only be reported. It stored its own choice for each option that was left open.
+        free = {"format_version", *(option for option in options if wanted[option] is None)}
+    for key, record in records.items():
+        names = {row.get("method") for row in record["rows"]}
+        unused = options - _options(method for method in methods if method.name in names)
+        if difference := _difference(record["settings"], wanted, free | unused):
+            return f"holds finished/{key}.json, made with other settings ({difference})"
+    has_only_a_table = not records and (folder / "results.csv").exists()
+    if has_only_a_table and (difference := _difference(stored, wanted)):
+        return f"holds results.csv, made with other settings ({difference})"
+    held = _extent([row for one in records.values() for row in one["rows"]], wanted["control"])
+    is_larger = set(held["grid"]) - set(wanted["grid"]) or held["seeds"] > wanted["seeds"]
+    return "holds a larger sweep" if is_larger and not was_named else ""
 
 
-def _conflict(folder: Path, versions: list[dict[str, Any]]) -> str:
-    """What stands in the way of using this folder, if anything does."""
-    if not (folder / "settings.json").exists():
-        return next((f"{n} but no settings.json" for n in _OURS if (folder / n).exists()), "")
-    previous = read_json(folder / "settings.json")
-    if previous is None or not set(_MAY_GROW) <= set(previous):
-        return "its settings.json cannot be read"
-    differences = [_difference(previous, settings) for settings in versions]
-    is_first = previous.keys() == versions[1].keys() and previous.get("format_version") == 1
-    return differences[is_first] if all(differences) else ""
+def _options(methods: Iterable[Method]) -> set[str]:
+    return {option for method in methods for option in method.options}
 
 
-def _difference(previous: dict[str, Any], settings: dict[str, Any]) -> str:
-    for key in settings | previous:
-        if key not in _MAY_GROW and previous.get(key) != settings.get(key):
+def _extent(rows: Sequence[Row], control: str) -> dict[str, Any]:
+    seeds = 1 + max((row.get("seed", -1) for row in rows), default=-1)
+    return {"grid": sorted({row[control] for row in rows}), "seeds": seeds}
+
+
+def _difference(stored: dict[str, Any], wanted: dict[str, Any], free: Collection[str] = ()) -> str:
+    for key in wanted | stored:
+        is_free = key in _EXTENT or (key in free and key in stored)
+        if not is_free and stored.get(key) != wanted.get(key):
             if key == "fingerprint":
                 return "the model has changed"
-            return f"{key} is {previous.get(key)} there, and {settings.get(key)} here"
+            return f"{key} is {stored.get(key)} there, and {wanted.get(key)} here"
     return ""

@@ -31,3 +31,9 @@ def build_part(namespace: ModuleType, text: str, given: dict[str, Any]) -> Any:
             f"'{known[key]}({', '.join(f'{p}=...' for p in signature.parameters)})'."
         ) from None
     return constructor(**values)
+
+
+def refuse_the_rest(subject: str, given: dict[str, Any], advice: str = "") -> None:
+    """Refuse the options that are left in `given`, which no part took."""
+    if given:
+        raise ValueError(f"{subject} takes no --{next(iter(given))}. {advice}".strip())

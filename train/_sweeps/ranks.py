@@ -1,20 +1,22 @@
 """The processes that share a sweep."""
 
 import contextlib
+import datetime
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torchamp.operators._sharded import from_each_rank
-from train._sweeps.pulse import Pulse
 
 # What torchrun sets, and all that torch needs to join the ranks. Clusters set some on their own.
 _LAUNCH_VARIABLES = ("WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT")
+# How long a rank that has done its share waits for the others. torchrun stops them if one fails.
+_PATIENCE = datetime.timedelta(days=14)
 # The sweeps' own group for each default group, whose backend and timeout are the user's.
 _GROUPS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -28,20 +30,11 @@ class Ranks:
         self.is_first = self.index == 0
         if self.count > 1 and dist.group.WORLD not in _GROUPS:
             # Only small tables travel, and gloo raises an error where NCCL would abort.
-            _GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
+            _GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
         return from_each_rank(value, _GROUPS[dist.group.WORLD]) if self.count > 1 else [value]
-
-    def working(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
-        """Each rank does its share in here, and leaves once all have, or as soon as one fails.
-
-        It gives a function to call between jobs, which raises if one has.
-        """
-        if self.count == 1:
-            return contextlib.nullcontext(lambda: None)
-        return Pulse(_GROUPS[dist.group.WORLD]).beating()
 
     def say(self, text: str) -> None:
         if self.is_first:

@@ -1,24 +1,17 @@
 """What the commands print."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 import theory
-from train._sweeps.table import FAILED, UNSTABLE, control_of, methods_in, shown_errors, summarise
+import torchamp as ta
+from train._sweeps.family import Family
+from train._sweeps.method import AMP, PREDICTIONS
+from train._sweeps.table import FAILED, UNSTABLE, Results
 
-_HEADINGS = {
-    "bayes": "Bayes",
-    "state_evolution": "state evolution",
-    "sgd_theory": "SGD theory",
-    "unrolled": "unrolled",
-    "sgd": "SGD",
-    "gibbs": "Gibbs",
-    "langevin": "Langevin",
-    "pca": "PCA",
-    "bethe_hessian": "Bethe Hessian",
-}
 _MOST_COLUMNS = 6  # beyond which the methods go down the page
 _MEANINGS = {
     "it": "the best possible estimate jumps to the good branch",
@@ -26,6 +19,16 @@ _MEANINGS = {
     "spinodal": "the good branch first exists",
     "instability": "the symmetric fixed point turns unstable",
 }
+
+
+def format_family(family: Family) -> str:
+    """Its title, and whatever thresholds and bounds are known."""
+    model, found, blocks = family.model, family.thresholds(), [family.title()]
+    if found is not None:
+        blocks.append(format_thresholds(found, model, family.algorithm))
+    for bound, value in family.bounds().items():
+        blocks.append(f"The {bound} is {model.control_name} = {value:.6g}.")
+    return "\n\n".join(blocks) + "\n"
 
 
 def format_thresholds(thresholds: theory.Thresholds, model: Any, algorithm: str = "AMP") -> str:
@@ -44,59 +47,67 @@ def format_thresholds(thresholds: theory.Thresholds, model: Any, algorithm: str 
     return "\n".join([*lines, f"\nThe phase is hard from {control} = {_threshold(start)} {end}."])
 
 
-def format_table(model: Any, table: pd.DataFrame, algorithm: str = "AMP") -> str:
-    weights, labels = shown_errors(model)
-    titles = {weights: weights, labels: labels}
-    if f"network_{labels}" in table:
-        titles[f"network_{labels}"] = f"{labels} of a single network"
-    blocks = []
-    for error, title in titles.items():
-        columns, measured = {}, methods_in(table, error, measured=True)
-        for method in [*methods_in(table, error, measured=False), *measured]:
-            summary = summarise(table, method, error)
-            spread = " +/- " + summary.error.map("{:.4f}".format).where(
-                ~summary.value.between(0, 1e-3, "neither"), summary.error.map("{:.0e}".format)
-            )
-            shown = summary.error.notna() & (method in measured)
-            columns[heading(method, algorithm)] = summary.value.map(_number) + spread.where(
-                shown, ""
-            )
-        if (table.method == "amp").any():
-            amp = summarise(table, "amp", error)
-            columns[f"{algorithm} converged"] = amp.good.astype(str) + "/" + amp.runs.astype(str)
-        frame = pd.DataFrame(columns).fillna("-").rename(index="{:g}".format)
-        if len(columns) > _MOST_COLUMNS:
-            text = frame.T.to_string(col_space=8)
-        else:
-            text = frame.reset_index().to_string(index=False, col_space=8)
-        blocks += [f"{title}\n{text}"] * bool(columns)
+def format_results(results: Results) -> str:
+    weights, labels = results.errors
+    titles = {
+        weights: weights,
+        labels: labels,
+        f"network_{labels}": f"{labels} of a single network",
+    }
+    shown = [error for error in titles if error in results.table and results.having(error)]
+    blocks = [f"{titles[error]}\n{_errors(results, error)}" for error in shown]
+    return "\n\n".join([*blocks, *_troubles(results)])
 
-    for (method, note), rows in (
-        table[table.status == FAILED].groupby(["method", "note"]) if "note" in table else ()
-    ):
-        blocks.append(f"{method} FAILED in {len(rows)} runs, which are left out: {note}")
-    if len(places := table[control_of(table)][table.status == UNSTABLE]):
-        blocks.append(
+
+def _errors(results: Results, error: str) -> str:
+    columns = {}
+    for method in results.having(error):
+        summary = results.summary(method, error)
+        cells = [
+            _cell(row.value, row.error, method.name in PREDICTIONS) for row in summary.itertuples()
+        ]
+        columns[method.heading] = pd.Series(cells, summary.index)
+    if len(amp := results.summary(AMP, error)):
+        counts = amp.good.astype(str) + "/" + amp.runs.astype(str)
+        columns[f"{results.family.algorithm} converged"] = counts
+    frame = pd.DataFrame(columns).fillna("-").rename(index="{:g}".format)
+    if len(columns) > _MOST_COLUMNS:
+        return frame.T.to_string(col_space=8)
+    return frame.reset_index().to_string(index=False, col_space=8)
+
+
+def _cell(value: float, error: float, is_predicted: bool) -> str:
+    if pd.isna(value):
+        return "-"
+    text, spread = (
+        (f"{value:.1e}", f"{error:.0e}") if 0 < value < 1e-3 else (f"{value:.4f}", f"{error:.4f}")
+    )
+    return text if is_predicted or pd.isna(error) else f"{text} +/- {spread}"
+
+
+def _troubles(results: Results) -> Iterator[str]:
+    table = results.table
+    if "note" in table:
+        for (method, note), rows in table[table.status == FAILED].groupby(["method", "note"]):
+            yield f"{method} FAILED in {len(rows)} runs, which are left out: {note}"
+    if len(places := table[results.control][table.status == UNSTABLE]):
+        yield (
             "The replica-symmetric solution is unstable at alpha = "
             f"{', '.join(map('{:g}'.format, places))}. AMP follows it on average there, but does "
             "not settle."
         )
-    unsettled = (table.method == "amp") & (table.status != "CONVERGED")
-    failures = table[unsettled | (table.status == "DIVERGED")].groupby(["method", "status"]).size()
+    unsettled = (table.method == AMP.name) & (table.status != ta.Status.CONVERGED.name)
+    failures = table[unsettled | (table.status == ta.Status.DIVERGED.name)]
     if len(failures):
         counts = ", ".join(
-            f"{n} {heading(m, algorithm)} {status}" for (m, status), n in failures.items()
+            f"{len(rows)} {results.methods[method].heading} {status}"
+            for (method, status), rows in failures.groupby(["method", "status"])
         )
-        blocks.append(
+        yield (
             f"Runs that did not converge: {counts}. Diverged runs are left out of the means.\n"
-            f"For {algorithm} near a threshold this is a finite-size effect; raise --n or "
-            "--max-steps."
+            f"For {results.family.algorithm} near a threshold this is a finite-size effect; raise "
+            "--n or --max-steps."
         )
-    return "\n\n".join(blocks)
-
-
-def heading(method: str, algorithm: str = "AMP") -> str:
-    return algorithm if method == "amp" else _HEADINGS.get(method, method)
 
 
 def format_watch(logdir: Path) -> str:
@@ -109,9 +120,3 @@ def format_files(names: str, logdir: Path) -> str:
 
 def _threshold(value: float) -> str:
     return f"{value:.8f}" if 0 < value < 0.1 else f"{value:.6f}"
-
-
-def _number(value: float) -> str:
-    if pd.isna(value):
-        return "-"
-    return f"{value:.1e}" if 0 < value < 1e-3 else f"{value:.4f}"

@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,9 +33,20 @@ class Axis:
             return None
         if value == self.values[0]:
             return float(f"{value * positive[0] / positive[1]:.2g}")
-        return (
-            float(f"{value * positive[-1] / positive[-2]:.2g}") if value == positive[-1] else None
-        )
+        if value == positive[-1]:
+            return float(f"{value * positive[-1] / positive[-2]:.2g}")
+        return None
+
+
+class Grid(NamedTuple):
+    """How a method is tuned: its trials' `name`, the arguments of `search`, and an epoch's cost."""
+
+    name: str
+    axes: Mapping[str, Axis]
+    trial: Trial
+    epochs: int
+    products: int
+    halves: bool = True
 
 
 def search(
@@ -64,16 +75,10 @@ def _round(
     record = (math.inf, math.inf)
     for left in reversed(range(widenings + 1)):
         for setting, errors in zip(settings, trial(settings, epochs), strict=True):
-            failed, mean = (
-                int(np.isinf(errors).sum()),
-                float(np.where(np.isinf(errors), 0, errors).mean()),
-            )
-            outcome = {
-                "validation_error": None if failed else mean,
-                "diverged": failed,
-                "mean": mean,
-            }
-            rows.append({**setting, "epochs": epochs, **outcome, "chosen": False})
+            failed = int(np.isinf(errors).sum())
+            mean = float(np.where(np.isinf(errors), 0, errors).mean())
+            outcome = {"validation_error": None if failed else mean, "diverged": failed}
+            rows.append({**setting, "epochs": epochs, **outcome, "mean": mean, "chosen": False})
         best = min(rows, key=_merit)
         if not left or _merit(best) >= (record[0], (1 - _NOTICEABLE) * record[1]):
             break
@@ -94,5 +99,5 @@ def _merit(row: Mapping[str, Any]) -> tuple[float, float]:
     return row["diverged"], row["mean"]
 
 
-def _setting(row: Mapping[str, Any], names: Sequence[str] | Mapping[str, Any]) -> Setting:
+def _setting(row: Mapping[str, Any], names: Iterable[str]) -> Setting:
     return {name: row[name] for name in names}

@@ -36,6 +36,12 @@ class Settings:
         storage |= {"lazy": True} if self.lazy else {}
         return {"device": self.device, "dtype": getattr(torch, self.dtype), **storage}
 
+    def most_samples(self) -> int:
+        """M at the largest alpha. The smallest must give some too."""
+        if round(self.grid[0] * self.n) == 0:
+            raise ValueError(f"alpha = {self.grid[0]} gives no samples; raise it or n.")
+        return round(self.grid[-1] * self.n)
+
     def require_room(self, name: str, shape: tuple[int, ...], copies: int, remedy: str) -> None:
         """For this many copies of the data, in each of the ranks that share the memory."""
         device, storage = torch.device(self.device), self.placement["dtype"]

@@ -1,5 +1,6 @@
 """The table of a sweep: one row for each method, alpha and seed."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,13 @@ from torch import Tensor
 import torchamp as ta
 from train._sweeps.events import ERRORS, overlap_means
 from train._sweeps.family import Family
+from train._sweeps.method import PREDICTIONS, Method, mark
 
 Row = dict[str, Any]
 
-PREDICTED = ("bayes", "state_evolution", "gibbs", "sgd_theory")
-MEASURED = ("amp", "unrolled", "sgd", "ensemble", "wide", "langevin", "annealing", "pca")
-FAILED = "FAILED"  # the status of a user's learner that raised an error or returned nonsense
-UNSTABLE = "UNSTABLE"  # that of a prediction whose replica-symmetric solution is
+# A run's status is the name of a `ta.Status`. These two are for rows that have none.
+FAILED = "FAILED"  # a user's learner raised an error, or returned nonsense
+UNSTABLE = "UNSTABLE"  # a prediction's replica-symmetric solution is unstable
 
 _COLUMNS = {
     "seed": "Int64",
@@ -26,29 +27,64 @@ _COLUMNS = {
     "lr": float,
     "weight_decay": float,
 }
-COMPARISON_COLUMNS = {
-    **dict.fromkeys(["network_label_mse", "network_misclassification"], float),
-    **dict.fromkeys(["products", "seconds", "tuning_products", "tuning_seconds"], float),
-    "note": object,
-}
+_USERS_COLOURS, _USERS_SHAPES = ("#332288", "#882255", "#999933", "#661100"), "X*<>hp"
 
 
-def as_table(
-    rows: Iterable[Row], control: str = "alpha", more: Mapping[str, Any] = {}
-) -> pd.DataFrame:
-    """Users' methods come last."""
-    order = {method: rank for rank, method in enumerate([*PREDICTED, *MEASURED])}
+class Results:
+    """A sweep's table, with what its reports and figures need to know.
 
-    def place(row: Row) -> tuple[Any, ...]:
-        method = row["method"]
-        return order.get(method, len(order)), method, row[control], row.get("seed", -1)
+    Attributes:
+        methods: by name, in the table's order. The predictions come first, and users' last.
+        errors: the one on the weights, and the more telling of those on labels.
+    """
 
-    columns = {"method": object, control: float, **_COLUMNS, **more}
-    return pd.DataFrame(sorted(rows, key=place), columns=list(columns)).astype(columns)
+    def __init__(
+        self,
+        family: Family,
+        methods: Iterable[Method],
+        rows: Sequence[Row],
+        more_columns: Mapping[str, Any] = {},
+    ) -> None:
+        self.family, self.control = family, family.model.control_name
+        self.errors = "mse", label_error(family.model)
+        self.methods = PREDICTIONS | {method.name: method for method in methods}
+        # A folder may hold learners that this call was not given, so all are known by name alone.
+        users = sorted({row["method"] for row in rows} - set(self.methods))
+        styles = itertools.cycle(_USERS_COLOURS), itertools.cycle(_USERS_SHAPES)
+        for name, colour, shape in zip(users, *styles, strict=False):
+            self.methods[name] = Method(name, name, mark(colour, shape, 6, 4))
+
+        def place(row: Row) -> tuple[int, float, int]:
+            return list(self.methods).index(row["method"]), row[self.control], row.get("seed", -1)
+
+        columns = {"method": object, self.control: float, **_COLUMNS, **more_columns}
+        self.table = pd.DataFrame(sorted(rows, key=place), columns=list(columns)).astype(columns)
+        self.runs = self.table[~self.table.method.isin(PREDICTIONS)]
+
+    def having(self, error: str) -> list[Method]:
+        """The methods and predictions that have a value for this error."""
+        return [self.methods[name] for name in self.table.dropna(subset=error).method.unique()]
+
+    def measured(self, error: str) -> list[Method]:
+        return [method for method in self.having(error) if method.name not in PREDICTIONS]
+
+    def summary(self, method: Method, error: str) -> pd.DataFrame:
+        """For each alpha: the mean over seeds, its standard error, and how many runs ended well."""
+        runs = self.table[self.table.method == method.name].groupby(self.control)
+        good = [ta.Status.CONVERGED.name] + [ta.Status.MAX_STEPS.name] * (not method.can_converge)
+        return pd.DataFrame(
+            {
+                "value": runs[error].mean(),
+                "error": runs[error].sem(),
+                "good": runs.status.agg(lambda status: status.isin(good).sum()),
+                "runs": runs.size(),
+            }
+        )
 
 
-def control_of(table: pd.DataFrame) -> str:
-    return table.columns[1]
+def label_error(model: Any) -> str:
+    """The more telling of the two errors on labels."""
+    return "misclassification" if model.has_classes else "label_mse"
 
 
 def errors_of(source: Any, index: Any = ()) -> Row:
@@ -78,43 +114,11 @@ def theory_rows(family: Family, grid: Sequence[float]) -> Iterator[Row]:
             yield row
 
 
-def measured_row(
-    model: Any,
-    learner: Any,
-    teacher: Tensor,
-    seed: int,
-    status: ta.Status,
-) -> Row:
-    """On fresh test data, the same for every method."""
+def measured_row(model: Any, learner: Any, teacher: Tensor, seed: int, status: ta.Status) -> Row:
+    """One run's outcome. It is scored on fresh test data, the same for every method."""
     row: Row = {"seed": seed, "status": status.name}
     if status is ta.Status.DIVERGED:
         return row
     if isinstance(learner, ta.Result) and learner.mean_variance is not None:
         row["variance"] = learner.mean_variance.item()
     return row | errors_of(ta.metrics.evaluate(model, learner, teacher, seed=seed))
-
-
-def summarise(table: pd.DataFrame, method: str, error: str) -> pd.DataFrame:
-    """For each alpha: the mean over seeds, its standard error, and how many runs ended well."""
-    runs = table[table.method == method].groupby(control_of(table))
-    # Only AMP has a stopping rule. The others do well to finish.
-    good = ["CONVERGED"] if method == "amp" else ["CONVERGED", "MAX_STEPS"]
-    return pd.DataFrame(
-        {
-            "value": runs[error].mean(),
-            "error": runs[error].sem(),
-            "good": runs.status.agg(lambda status: status.isin(good).sum()),
-            "runs": runs.size(),
-        }
-    )
-
-
-def methods_in(table: pd.DataFrame, error: str, *, measured: bool) -> list[str]:
-    """Those that have this error: the ones that were run, or else the predictions."""
-    known = table.method[table[error].notna()].unique()
-    return [method for method in known if (method not in PREDICTED) == measured]
-
-
-def shown_errors(model: Any) -> tuple[str, str]:
-    """The error on the weights, and the more telling of those on labels."""
-    return "mse", "misclassification" if model.has_classes else "label_mse"

@@ -1,0 +1,52 @@
+"""The predictions for a single network: a sample of the posterior, and the convex student."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+import theory
+import torchamp as ta
+from train._glm.instances import Contest
+from train._sweeps.table import Row, as_network, errors_of
+
+_STUDENT_POINTS, _SAMPLED_POINTS = 10, 30  # on the lines that are dear to work out
+_LINEAR = ta.channels.Sign | ta.channels.Logistic | ta.channels.Linear
+
+
+def single_rows(contest: Contest, tuned: Collection[str], grid: list[float]) -> Iterator[Row]:
+    """`tuned` names the settings among which SGD was tuned. It is empty if SGD did not run."""
+    for method, line in _lines(contest, tuned, np.array(grid), np.array(grid)).items():
+        for index, alpha in enumerate(grid):
+            row = {"method": method, "alpha": alpha, **errors_of(line, index)}
+            if method == "sgd_theory":
+                row["weight_decay"] = line.weight_decay[index]
+            yield row | as_network(row)
+
+
+def figure_lines(contest: Contest, tuned: Collection[str], grid: np.ndarray) -> dict[str, Any]:
+    if len(contest.model.channel.labels or ()) > 2 and len(grid) > _SAMPLED_POINTS:
+        grid = grid[np.linspace(0, len(grid) - 1, _SAMPLED_POINTS).round().astype(int)]
+    return _lines(contest, tuned, grid, grid.max() * np.linspace(0.05, 1, _STUDENT_POINTS) ** 1.5)
+
+
+def _lines(
+    contest: Contest, tuned: Collection[str], for_gibbs: np.ndarray, for_student: np.ndarray
+) -> dict[str, Any]:
+    model, lines = contest.model, dict[str, Any]()
+    has_gibbs = model.has_white_inputs or len(model.channel.labels or ()) < 3
+    if has_gibbs and not contest.output.caveat:  # an earlier format's table gains no rows
+        lines["gibbs"] = theory.gibbs(model, for_gibbs)
+    if "weight_decay" in tuned and "l1" not in tuned and _is_convex(contest):
+        lines["sgd_theory"] = theory.convex_student(model, for_student, contest.recipe.loss)
+    return lines
+
+
+def _is_convex(contest: Contest) -> bool:
+    """Whether SGD minimises a convex loss, whose best weight decay the theory finds quickly."""
+    model, learners, loss = contest.model, contest.learners, contest.recipe.loss
+    if not isinstance(model.channel, _LINEAR) or isinstance(model.prior, ta.priors.Discrete):
+        return False
+    if isinstance(model.inputs, ta.inputs.Clusters) and loss != "square":
+        return False  # the search, over many teachers, takes minutes
+    return learners.student_k == 1 and not learners.is_online and loss != "likelihood"
