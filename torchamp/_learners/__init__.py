@@ -1,1 +1,1 @@
-"""What is trained rather than derived: students, unrolled nets and regression."""
+"""What is trained rather than derived: students, samplers and unrolled nets."""

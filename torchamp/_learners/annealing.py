@@ -24,7 +24,7 @@ from torchamp.priors import Discrete
 
 _LAST_GAIN = 12.0  # in units of 1 / sqrt(E x^2)
 _REACH, _CELLS = 8.0, 2048  # of the table of a field, to either side, in its standard deviations
-_CERTAIN = 50.0  # log odds
+_CERTAIN = 50.0  # log odds at which a sign unit is as good as certain
 
 
 @torch.no_grad()
@@ -38,15 +38,25 @@ def anneal(
     seed: int = 0,
     monitor: Callable[[int, Ensemble], object] | None = None,
 ) -> Ensemble:
-    """Metropolis moves of one weight at a time, under a likelihood that grows ever sharper.
+    """Sample the posterior of discrete weights, by simulated annealing.
+
+    One weight at a time is offered another value. Metropolis's rule takes it with probability::
+
+        min(1, P(x') P_gain(y | F x') / (P(x) P_gain(y | F x)))
 
     The gain, as in `Student.fit`'s "likelihood", plays the part of 1 / temperature. It rises over
     the first 80% of the run, and then the samples are taken. This runs on the CPU.
 
     Args:
+        model, data: they define the posterior. The data may be a batch.
         sweeps: each offers every weight a move, and so reads F once for each unit.
+        samples: to keep, spread over the last fifth of the run.
         gain: the final one, by default 12 / sqrt(E x^2).
+        seed: for the start and the moves.
         monitor: called now and then with the sweep and the present weights.
+
+    Returns:
+        The samples.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
@@ -127,10 +137,8 @@ class _Chain:
     def _given_the_rest(self, unit: int, gain: Tensor) -> tuple[Tensor, Tensor, np.ndarray, float]:
         """Each label's likelihood as a function of this unit's field, as the kernel takes it."""
         channel, y, grid = self.channel, self.y, self.grid
-        fields, alike = (
-            torch.from_numpy((self.places.T - _CELLS / 2) * self.cell),
-            0 * self.label_index,
-        )
+        fields = torch.from_numpy((self.places.T - _CELLS / 2) * self.cell)
+        alike = np.zeros_like(self.label_index)  # every sample reads the first curve
 
         def moved(others: Tensor, value: Tensor | float) -> Tensor:
             others = others.clone()

@@ -23,7 +23,10 @@ _BLOCK_ENTRIES = 2**18  # of the members' fields, so that they stay in the cache
 class Ensemble:
     """Weights of the teacher's shape, such as samples from the posterior, that vote on each label.
 
+    For an input f, P(y | f) is the mean of P(y | f . w) over the members w.
+
     Attributes:
+        model: gives each member its labels.
         members: (count, *batch, N), or for K units (count, *batch, N, K).
         gain: each member votes with the probabilities that it gives the labels if a sign unit is
             positive with probability sigmoid(gain z). By default it votes for its own label.
@@ -53,16 +56,23 @@ class Ensemble:
 
     @property
     def mean(self) -> Tensor:
-        """Of the members, each moved by the model's symmetry that brings it nearest the last."""
+        """The members' mean, once each is aligned with the last by a symmetry of the model."""
         return self._aligned().mean(0)
 
     @property
     def variance(self) -> Tensor:
-        """Of each entry, likewise."""
+        """The variance of each weight over the members, aligned as in `mean`."""
         return self._aligned().var(0, correction=0)
 
     def predict(self, F: Any) -> Tensor:
-        """The mean label, (*batch, M), for new inputs (M, N) or (*batch, M, N)."""
+        """Predict E[y | f], the mean label over the members, for each row f of F.
+
+        Args:
+            F: new inputs, (M, N) or (*batch, M, N).
+
+        Returns:
+            The mean labels, (*batch, M).
+        """
         network = self._as_network()
         *batch, n, width = network.columns.shape
         F = as_new_inputs(F, tuple(batch), n, self.members)

@@ -22,15 +22,15 @@ from torchamp.priors import Gaussian
 FIRST_GAIN = 2.0
 _LAST_GAIN = 10.0  # for a channel or a prior with a sharp edge
 _RISING = 0.4  # the share of the run over which it rises; a tenth is then left to settle
-_NO_ROUNDING = 1e3
-_FRICTION = 0.15  # likewise
+_NO_ROUNDING = 1e3  # the last gain of a model with no sharp edge
+_FRICTION = 0.15  # in units of 1 / sqrt(E x^2)
 # dt times the square root of the largest curvature. The dynamics are stable below 2.
 _STRIDE = 1.6
 # A sharp edge is met at speed, and would heat the chain at the stride that suits a smooth well.
-_WALL = 2.0
+_WALL = 2.0  # so the stiffest sample's curvature counts this many times
 _POWER_STEPS = 20
 _STEPS_BETWEEN_ADAPTING = 5
-_MEMORY = 0.9  # the estimate of that curvature falls by no more than this factor each time
+_MEMORY = 0.9  # the estimate of the largest curvature falls by no more than this factor each time
 
 
 @torch.no_grad()
@@ -45,19 +45,32 @@ def langevin(
     seed: int = 0,
     monitor: Callable[[int, Ensemble], object] | None = None,
 ) -> Ensemble:
-    """Samples of the posterior, from Langevin dynamics with inertia at temperature 1.
+    """Sample the posterior of real weights, by Langevin dynamics with inertia at temperature 1::
 
-    With E = -ln posterior, dx = p dt and dp = -(grad E + friction p) dt + sqrt(2 friction) dW. The
-    splitting is BAOAB, which samples a Gaussian exactly, and the step follows the curvature. The
-    first half of the run is discarded. In it, the gain rises to its final value.
+        dx = p dt,    dp = (grad ln posterior(x) - friction p) dt + sqrt(2 friction) dW
+
+    The splitting is BAOAB, which samples a Gaussian exactly, and the step follows the curvature.
+    The first half of the run is discarded. In it, the gain rises to its final value.
 
     Args:
+        model, data: they define the posterior. The data may be a batch.
         steps: each costs two products with F for each chain and unit.
+        chains: run side by side, from independent starts.
         samples: from each chain, spread over the second half.
         gain: rounds off sharp edges over a width of 1 / gain, as in `Student.fit`'s "likelihood",
             and blurs a prior's atoms as much. By default it is 10 / sqrt(E x^2), and a model with
             no sharp edge is sampled as it is.
+        seed: for the starts and the noise.
         monitor: called now and then with the step and the chains' present weights.
+
+    Returns:
+        The samples of all the chains.
+
+    Raises:
+        ArithmeticError: if a chain diverges.
+
+    References:
+        Leimkuhler and Matthews, arXiv:1203.5428.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Linear(0.1))

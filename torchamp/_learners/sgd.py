@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torchamp._core.arguments import as_count, as_number, constant
-from torchamp._core.contention import watch_the_cores
 from torchamp._core.random import Stream, generator
 from torchamp._core.tensors import as_tensor, require_entries
 from torchamp._core.units import per_member
@@ -44,7 +43,7 @@ def train_student(
     seed: int,
     monitor: Callable[[Training], object] | None,
 ) -> Training:
-    """See `Student.fit`."""
+    """The loop of `Student.fit`, which explains the arguments."""
     weight, m = student.weight, labels.shape[-1]
 
     def setting(name: str, value: Any, interval: str = "[0, inf)") -> Tensor:
@@ -80,7 +79,6 @@ def train_student(
         monitor(progress(0, first, Status.RUNNING))
     batches = _batches(inputs, labels.detach(), size, epochs, shuffle, as_count("seed", seed, 0))
     for step, (F, y) in enumerate(batches, 1):
-        watch_the_cores()
         with torch.enable_grad():
             losses = student._losses(F, y, loss)
             (gradient,) = torch.autograd.grad(losses.sum(), weight)
@@ -135,15 +133,10 @@ def _batches(
             yield from zip(F.split(size, -2), y.split(size, -1), strict=True)
         elif not shuffle:
             # Shifting all the cuts keeps the number of batches, and their sizes within 50%.
-            shift = int(
-                torch.randint(-(size // 2), size // 2 + 1, (), generator=source, device="cpu")
-            )
-            count = math.ceil(m / size)
-            cuts = [
-                0,
-                *(m * index // count + shift * m // (size * count) for index in range(1, count)),
-                m,
-            ]
+            count, half = math.ceil(m / size), size // 2
+            shift = int(torch.randint(-half, half + 1, (), generator=source, device="cpu"))
+            inner = [m * index // count + shift * m // (size * count) for index in range(1, count)]
+            cuts = [0, *inner, m]
             for index in torch.randperm(count, generator=source, device="cpu").tolist():
                 rows = slice(cuts[index], cuts[index + 1])
                 yield F[..., rows, :], y[..., rows]
@@ -153,7 +146,7 @@ def _batches(
 
 
 def per_student(name: str, value: Any, interval: str, batch: tuple[int, ...]) -> Tensor:
-    """Checked, with an entry for each member of the batch."""
+    """Check a setting, and give it an entry for each student of the batch."""
     values = as_tensor(name, value).detach()
     for entry in values.unique():
         as_number(name, entry, interval)

@@ -40,6 +40,8 @@ class Student(nn.Module):
     is trained on its likelihood, and gives its likeliest label, or the mean of a continuous one.
 
     Args:
+        model: the teacher's, which gives the architecture and the size of the weights.
+        n: the dimension of the inputs.
         k: hidden units, by default as many as the teacher has.
         batch: the shape of a batch of students. The data's own batch must be its last axes.
         gain: the logistic and hinge losses are taken as loss(gain * margin) / gain. By default it
@@ -127,7 +129,14 @@ class Student(nn.Module):
         return levels[torch.bucketize(self._relaxed().detach(), (levels[1:] + levels[:-1]) / 2)]
 
     def forward(self, F: Any) -> Tensor:
-        """Labels for inputs (M, N) or (*batch, M, N). Their gradient is that of the surrogate."""
+        """Label each row f of F by the teacher's noiseless rule, applied to f . estimate.
+
+        Args:
+            F: inputs, (M, N) or (*batch, M, N).
+
+        Returns:
+            The labels, (*batch, M). Their gradient is that of the surrogate.
+        """
         F = as_new_inputs(F, self.batch, self.n, self.weight)
         labels = self._network.labels(self._fields(F, self.estimate.detach()))
         if not torch.is_grad_enabled():
@@ -136,7 +145,15 @@ class Student(nn.Module):
         return labels.detach() + (smooth - smooth.detach())
 
     def loss(self, data: GLMData, kind: str | Loss | None = None) -> Tensor:
-        """The mean loss of the surrogate, (*batch,), of a kind as in `fit`."""
+        """Compute the mean over the samples of loss(surrogate's output, y), with no penalty.
+
+        Args:
+            data: as in `fit`.
+            kind: as `fit`'s `loss`.
+
+        Returns:
+            One differentiable loss for each student, (*batch,).
+        """
         return self._losses(self._inputs(data), data.y, self._as_loss(kind)).mean(-1)
 
     def fit(
@@ -158,12 +175,15 @@ class Student(nn.Module):
         seed: int = 0,
         monitor: Callable[[Training], object] | None = None,
     ) -> Training:
-        """Descend on the sum of the losses over all samples + weight_decay |weight|^2 / 2.
+        """Train the weights w in place, by stochastic gradient descent on::
+
+            sum_samples loss(output, y) + weight_decay |w|^2 / 2 + l1 |w|_1
 
         Gradients are summed over a mini-batch, not averaged, so one `lr` suits all small batches.
         A student that diverges keeps its last finite weights, and the others go on.
 
         Args:
+            data: one instance, or a batch with which the students' batch ends.
             loss: "square", which is (y - output)^2 / 2, "logistic" or "hinge"; "likelihood", which
                 is -ln P(y) / gain with each sign unit positive with probability sigmoid(gain z); or
                 a function of (output, y) that gives each sample's loss. By default "logistic",
@@ -184,7 +204,11 @@ class Student(nn.Module):
             anneal: lower the learning rate to zero along a cosine.
             optimizer: any from `torch.optim` that treats each entry alone, or a
                 `functools.partial` of one.
+            seed: for the order of the samples.
             monitor: called up to a hundred times with the progress, such as a `Monitor`.
+
+        Returns:
+            Each student's last loss, and its status: MAX_STEPS, or DIVERGED.
         """
         return train_student(
             self,
@@ -232,7 +256,14 @@ class Student(nn.Module):
         return F
 
     def member(self, index: int) -> "Student":
-        """One student, or one smaller batch, from along the first batch axis."""
+        """Take one student, or one smaller batch, from along the first batch axis.
+
+        Args:
+            index: its place on that axis.
+
+        Returns:
+            A student that shares its weights' memory with this one.
+        """
         member = copy.copy(self)
         member._parameters = {"weight": nn.Parameter(self.weight.detach()[index])}
         member._buffers = {name: gains[index] for name, gains in self.named_buffers()}

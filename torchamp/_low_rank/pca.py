@@ -36,6 +36,9 @@ def pca(model: LowRankModel, data: SpikedData) -> Tensor:
     Returns:
         The estimate, shaped like the teacher.
 
+    References:
+        Benaych-Georges and Nadakuditi, arXiv:0910.2120.
+
     >>> import torchamp as ta
     >>> model = ta.SpikedMatrix(ta.priors.Gaussian())
     >>> teacher, data = model.sample(n=1000, noise=0.2, seed=0)

@@ -6,15 +6,37 @@ from torchamp._engine.model import Model, as_any_model
 
 
 def align(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
-    """The estimate, moved by the symmetry of the model that brings it closest to the teacher."""
+    """Move an estimate by the symmetry S of the model that minimises ``|S(estimate) - teacher|``.
+
+    Args:
+        model: sets the symmetries, such as a sign, a phase or an order of the units.
+        estimate: weights shaped like `teacher`, such as `result.mean`.
+
+    Returns:
+        S(estimate), of the same shape.
+    """
     return as_any_model(model)._checked_align(estimate, teacher)
 
 
 def mse(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
-    """The mean squared error per weight, after aligning."""
+    """Compute the squared error per weight: the mean of ``|align(estimate) - teacher|^2``.
+
+    Args:
+        model, estimate, teacher: as in `align`.
+
+    Returns:
+        One error for each instance, of shape (*batch,).
+    """
     return as_any_model(model)._weight_errors(estimate, teacher)["mse"]
 
 
 def overlap(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
-    """estimate . teacher / N, after aligning: a K x K matrix for K units. It is not normalised."""
+    """Compute ``align(estimate) . teacher / N``. It is not divided by their norms.
+
+    Args:
+        model, estimate, teacher: as in `align`.
+
+    Returns:
+        One overlap for each instance, (*batch,); or for K units a matrix, (*batch, K, K).
+    """
     return as_any_model(model)._weight_errors(estimate, teacher)["overlap"]

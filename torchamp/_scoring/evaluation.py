@@ -15,7 +15,7 @@ from torchamp._learners.unrolled import Unrolled
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """Each field has the learner's batch shape, or is None where it does not apply.
+    """A learner's errors. Each has its batch shape, or is None where it does not apply.
 
     Attributes:
         mse: per weight, after aligning. None for a function, or a student wider than its teacher.
@@ -39,9 +39,9 @@ def evaluate(
     test_samples: int = 50_000,
     seed: int = 0,
 ) -> Evaluation:
-    """The errors of a learner, on a teacher from `model`.
+    """Measure a learner's errors, on the weights and on the teacher's labels y for new inputs::
 
-    Labels are scored on `test_samples` new inputs, or not at all with 0.
+        label_mse = E (y - prediction)^2,    misclassification = P(y != likeliest label)
 
     ==========================  ===================================================================
     `learner`                   Its labels
@@ -54,6 +54,14 @@ def evaluate(
     ==========================  ===================================================================
 
     A spiked model takes a `Result` or an estimate, and `label_mse` is that of the hidden entries.
+
+    Args:
+        model: the one that the teacher came from.
+        test_samples: new inputs on which to score the labels. With 0, they are not scored.
+        seed: for those inputs. They are independent of the data that `sample` gives for any seed.
+
+    Returns:
+        The errors that apply, each with the learner's batch shape.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
