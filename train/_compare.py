@@ -171,9 +171,8 @@ def _report(family: GLMFamily, contest: Contest, rows: list[Row]) -> Comparison:
         summaries.log_levels(results, contest)
         summaries.log_hyperparameters(results, contest)
         print(f"\n{report.format_results(results)}\n\n{summaries.format_tuning(tuning, contest)}")
-        print(
-            report.format_files("compare.png, cost.png, results.csv and tuning.csv", output.logdir)
-        )
+        files = "compare.png, cost.png, results.csv and tuning.csv"
+        print(report.format_files(files, output.logdir))
     return Comparison(
         table=results.table, tuning=tuning, figure=figure, folder=output.folder, cost_figure=costs
     )

@@ -42,11 +42,9 @@ class Instances:
     ) -> None:
         self.model, self.settings, self.learners, self.recipe, self._output = contest
         self.names, self.alpha, self.seeds = names, alpha, list(seeds)
-        stacks: list[Tensor] = []
+        n, stacks = self.settings.n, list[Tensor]()
         for index, seed in enumerate(seeds):
-            teacher, data = self.model.sample(
-                self.settings.n, alpha, seed, **self.settings.placement
-            )
+            teacher, data = self.model.sample(n, alpha, seed, **self.settings.placement)
             parts: tuple[Any, ...] = teacher, data.F, data.y
             stacks = stacks or [part.new_empty(len(seeds), *part.shape) for part in parts]
             for stack, part in zip(stacks, parts, strict=True):

@@ -121,9 +121,8 @@ def _voters(on: Instances, members: Tensor, gain: float | None) -> Ensemble | No
         return None
     if isinstance(model.channel, _SCALE_FREE) and not isinstance(model.prior, ta.priors.Discrete):
         axis = -1 if model.unit_count == 1 else -2  # each unit takes the teacher's norm
-        members = (power * members.shape[axis]) ** 0.5 * torch.nn.functional.normalize(
-            members, dim=axis
-        )
+        norm = (power * members.shape[axis]) ** 0.5
+        members = norm * torch.nn.functional.normalize(members, dim=axis)
     if isinstance(model.channel, channels.Logistic):  # the gain is to stand for its own as well
         model = ta.GLM(model.prior, channels.Sign())
     return Ensemble(model, members, gain and gain / power**0.5)

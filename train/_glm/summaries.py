@@ -65,9 +65,8 @@ def log_hyperparameters(results: Results, contest: Contest) -> None:
         tuned = rows[["lr", "weight_decay"]].fillna(0).iloc[0].to_dict()
         values = {"method": method, "alpha": alpha, "n": settings.n, **tuned, **shared}
         means = {f"test/{error}": rows[error].mean() for error in errors}
-        with events_writer(
-            output.logdir / f"hparams/{method},alpha={alpha:g}", "hparams"
-        ) as writer:
+        logdir = output.logdir / "hparams" / f"{method},alpha={alpha:g}"
+        with events_writer(logdir, "hparams") as writer:
             for summary in hparams(values, means):
                 writer._get_file_writer().add_summary(summary)
             for tag, mean in means.items():

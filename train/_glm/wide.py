@@ -72,16 +72,14 @@ def fit(on: Instances, best: Row) -> Iterator[Row]:
     with on.monitor() as monitor, Stopwatch() as watch:
         nets = _trained(on, [best], best["epochs"], watch.aside(monitor and monitor.log))
     found = ta.metrics.evaluate(on.model, nets, on.teachers)
+    cost = on.cost(2 * WIDTH * best["epochs"], watch.seconds)
     for index, seed in enumerate(on.seeds):
-        status, errors = ta.Status.DIVERGED, {}
-        if nets.is_sound()[0, index]:
-            hard, soft = (errors_of(found, (readout, 0, index)) for readout in (0, 1))
-            status, errors = (
-                ta.Status.MAX_STEPS,
-                hard | as_network(hard) | {"label_mse": soft["label_mse"]},
-            )
-        cost = on.cost(2 * WIDTH * best["epochs"], watch.seconds)
-        yield {"seed": seed, "status": status.name} | errors | cost
+        if not nets.is_sound()[0, index]:
+            yield on.row(index, ta.Status.DIVERGED) | cost
+            continue
+        hard, soft = (errors_of(found, (readout, 0, index)) for readout in (0, 1))
+        errors = hard | as_network(hard) | {"label_mse": soft["label_mse"]}
+        yield {"seed": seed, "status": ta.Status.MAX_STEPS.name} | errors | cost
 
 
 def _trained(

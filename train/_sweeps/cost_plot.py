@@ -4,7 +4,6 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from train._sweeps.method import PREDICTIONS
 from train._sweeps.plots import STYLE, add_legend
 from train._sweeps.table import Results
 
@@ -15,7 +14,7 @@ _MOST_PANELS = 3
 def plot_costs(results: Results) -> Figure:
     """At a few alphas. A line runs on to what the method costs with its tuning or training."""
     family, table, error = results.family, results.table, results.errors[1]
-    alphas = np.sort(table.alpha.unique())
+    alphas, best = np.sort(table.alpha.unique()), results.methods["bayes"].legend
     shown = alphas[np.unique(np.linspace(0, len(alphas) - 1, _MOST_PANELS).round().astype(int))]
     with rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(max(3.8 * len(shown), 8.6), 6.4), layout="constrained")
@@ -24,12 +23,9 @@ def plot_costs(results: Results) -> Figure:
             cost, here = list(_COSTS)[row], table[table.alpha == shown[column]]
             means = here.groupby("method", sort=False)[[error, cost, f"tuning_{cost}"]].mean()
             spreads = here.groupby("method")[error].sem().fillna(0)
-            axes.axhline(
-                means.loc["bayes", error], color="black", label=PREDICTIONS["bayes"].legend
-            )
-            for name, (value, own, tuning) in (
-                means.dropna(subset=error).query(f"{cost} > 0").iterrows()
-            ):
+            axes.axhline(means.loc["bayes", error], color="black", label=best)
+            timed = means[means[error].notna() & (means[cost] > 0)]
+            for name, (value, own, tuning) in timed.iterrows():
                 label, mark = results.methods[name].legend, results.methods[name].style
                 axes.errorbar(own, value, spreads[name], label=label, **mark)
                 if tuning > 0:

@@ -29,9 +29,8 @@ def run_sweep(jobs: Mapping[str, Job], output: Output, title: str) -> list[Row]:
             "a new folder with --out. To report this one, ask only for runs that it holds."
         )
     if output.runs:
-        ranks.say(
-            f"{len(output.runs)} runs are already in {output.folder}. {output.caveat}".strip()
-        )
+        held = f"{len(output.runs)} runs are already in {output.folder}."
+        ranks.say(f"{held} {output.caveat}" if output.caveat else held)
     mine, fresh = missing[ranks.index :: ranks.count], {}
     try:
         for key in _Progress(mine, desc=title, unit="run", disable=not (ranks.is_first and mine)):

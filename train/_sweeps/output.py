@@ -41,7 +41,7 @@ class Output:
     folder: Path
     settings: dict[str, Any]
     runs: dict[str, list[Row]]
-    caveat: str
+    caveat: str = ""
 
     @property
     def logdir(self) -> Path:
@@ -98,10 +98,9 @@ def open_output(
             folder = stack.enter_context(claimed_folder(requested, name, objection))
             stored, records = _read(folder)
             runs = {key: record["rows"] for key, record in records.items()}
-            is_earlier = bool(runs) and stored["format_version"] < today.version
-            output = Output(
-                folder, stored if is_earlier else wanted, runs, today.caveat * is_earlier
-            )
+            output = Output(folder, wanted, runs)
+            if runs and stored["format_version"] < today.version:
+                output = Output(folder, stored, runs, today.caveat)
             if not runs:
                 output.save_settings([])
             (folder / "finished").mkdir(exist_ok=True)

@@ -1,5 +1,6 @@
 """What the commands print."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -63,10 +64,8 @@ def _errors(results: Results, error: str) -> str:
     columns = {}
     for method in results.having(error):
         summary = results.summary(method, error)
-        cells = [
-            _cell(row.value, row.error, method.name in PREDICTIONS) for row in summary.itertuples()
-        ]
-        columns[method.heading] = pd.Series(cells, summary.index)
+        spreads = math.nan if method.name in PREDICTIONS else summary.error
+        columns[method.heading] = summary.value.combine(spreads, _cell)
     if len(amp := results.summary(AMP, error)):
         counts = amp.good.astype(str) + "/" + amp.runs.astype(str)
         columns[f"{results.family.algorithm} converged"] = counts
@@ -76,13 +75,11 @@ def _errors(results: Results, error: str) -> str:
     return frame.reset_index().to_string(index=False, col_space=8)
 
 
-def _cell(value: float, error: float, is_predicted: bool) -> str:
+def _cell(value: float, spread: float) -> str:
     if pd.isna(value):
         return "-"
-    text, spread = (
-        (f"{value:.1e}", f"{error:.0e}") if 0 < value < 1e-3 else (f"{value:.4f}", f"{error:.4f}")
-    )
-    return text if is_predicted or pd.isna(error) else f"{text} +/- {spread}"
+    form, spread_form = (".1e", ".0e") if 0 < value < 1e-3 else (".4f", ".4f")
+    return f"{value:{form}}" + ("" if pd.isna(spread) else f" +/- {spread:{spread_form}}")
 
 
 def _troubles(results: Results) -> Iterator[str]:
