@@ -45,6 +45,7 @@ class Monitor:
     the right of it. Members that have diverged are left out.
 
     Args:
+        logdir: the folder for TensorBoard's files, which is made if need be.
         teacher: without it, only the variance or the training loss is known.
         prediction: has `mse` and `overlap`, with one value for each step.
         name: a prefix for the tags, to keep several experiments apart in one folder.
@@ -93,6 +94,11 @@ class Monitor:
 
     @torch.no_grad()
     def __call__(self, progress: Result | Training) -> None:
+        """Log one step. `solve` and `fit` call this.
+
+        Args:
+            progress: the run or the training so far, which gives the step's number.
+        """
         learner: Any
         model = self._model
         if isinstance(progress, Result):
@@ -113,10 +119,13 @@ class Monitor:
 
     @torch.no_grad()
     def log(self, step: int, learner: Any = None, **scalars: Any) -> None:
-        """From a loop of your own: the errors of `learner`, and numbers such as a loss.
+        """Log one step of a loop of your own.
 
-        The learner is anything that `metrics.evaluate` takes. A function is scored on 2000 inputs,
-        unless the monitor has `test_samples`.
+        Args:
+            step: its place on the charts.
+            learner: anything that `metrics.evaluate` takes, whose errors to log. A function is
+                scored on 2000 inputs, unless the monitor has `test_samples`.
+            scalars: other numbers by tag, such as `loss=`. An array is averaged.
         """
         if learner is not None and self._teacher is None:
             raise ValueError("To score a learner, give the monitor the teacher.")
@@ -140,7 +149,7 @@ class Monitor:
         return vars(evaluate(model, learner, self._teacher, test_samples=samples))
 
     def _block_errors(self, learner: Any, model: Model | None) -> dict[str, Tensor]:
-        """Without a teacher, those that the run believes it has."""
+        """A coupled model's error in each block; or, without a teacher, its variance there."""
         model = model or model_of(learner)
         if not isinstance(model, CoupledGLM) or not isinstance(learner, Result | Tensor):
             return {}
@@ -150,7 +159,7 @@ class Monitor:
         return {} if variance is None else {"block_variance": model._block_means(variance)}
 
     def _record(self, run: str, step: int, values: dict[str, Any], sound: np.ndarray) -> None:
-        """Each value is averaged over the members that are `sound`."""
+        """Write each value's mean over the `sound` members, and extend the wave and the levels."""
         arrays = {tag: value.cpu().numpy() for tag, value in values.items() if value is not None}
         means = {
             tag: array[sound].mean(0) if array.ndim else array for tag, array in arrays.items()
@@ -169,7 +178,7 @@ class Monitor:
         steps = np.array(sorted(self._waves[run]))
         waves = [np.array([self._waves[run][step] for step in steps])]
         if (predicted := self._predicted_wave) is not None:
-            # Over the same steps. One that is too short stays as it ended.
+            # The prediction at the same steps. If it ends early, its last row is repeated.
             waves.append(predicted[np.clip(steps, 1, len(predicted)) - 1])
         image = wave_image(waves)
         self._writers[run].add_image(self._prefix + "wave", image, steps[-1], dataformats="HWC")
@@ -202,6 +211,7 @@ class Monitor:
                 write_scalar(writer, self._prefix + tag, value, step)
 
     def close(self) -> None:
+        """Write out all that is pending. Leaving a `with` block does this."""
         for run in self._waves:
             self._draw_wave(run)
         self._waves.clear()
