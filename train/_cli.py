@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from train._factor_graphs import code_commands
 from train._factor_graphs import commands as graph_commands
 from train._families import NAMES, THEORY_ONLY, family_named, family_of
 from train._tables import commands
@@ -239,9 +240,9 @@ def compare(**options: Any) -> None:
 
 app.command()(commands.fit)
 app.command()(commands.predict)
-app.command()(graph_commands.decode)
+app.command()(code_commands.decode)
 app.command()(graph_commands.communities)
-app.command()(graph_commands.satisfy)
+app.command()(code_commands.satisfy)
 
 
 def _numbers(name: str, text: str | None) -> list[float] | None:
