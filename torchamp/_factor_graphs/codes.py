@@ -24,7 +24,7 @@ _NOISES = {
 }
 _ROUNDING_OF_SHARES = 1e-3  # published degree distributions have as few as four digits
 # Kept outside the model, since an encoder is far larger than its code, and is not worth saving.
-_ENCODERS: weakref.WeakKeyDictionary["LDPC", binary_algebra.Echelon] = weakref.WeakKeyDictionary()
+_ENCODERS: weakref.WeakKeyDictionary["LDPC", binary_algebra.Solutions] = weakref.WeakKeyDictionary()
 
 
 class LDPC(GraphModel):
@@ -155,11 +155,8 @@ class LDPC(GraphModel):
         message = as_tensor("message", message)
         if message.shape[-1:] != encoder.free.shape or ((message != 0) & (message != 1)).any():
             raise ValueError(f"message must end in an axis of {len(encoder.free)} zeros and ones.")
-        bits = message.cpu().numpy().astype(np.float32)  # whose sums are exact, and use BLAS
-        word = np.empty((*bits.shape[:-1], n), np.int64)
-        word[..., encoder.free] = bits
-        word[..., encoder.pivots] = (bits @ encoder.coefficients.T).astype(np.int64) & 1
-        return torch.from_numpy(word).to(message.device)
+        words = encoder.completed(message.reshape(-1, len(encoder.free)).cpu().numpy())
+        return torch.from_numpy(words.astype(np.int64, "C")).view(*message.shape[:-1], n).to(message.device)
 
     def received(self, values: Any, noise: float) -> FactorGraph:
         """The data for decoding what came out of the channel, (*batch, N).
@@ -219,19 +216,19 @@ class LDPC(GraphModel):
             raise TypeError(f"{self} is an ensemble. For one code, use LDPC.from_matrix.")
         return self._checks, self._length
 
-    def _encoder(self) -> binary_algebra.Echelon | None:
+    def _encoder(self) -> binary_algebra.Solutions | None:
         if self._checks is None or self._length is None:
             return None
         if not binary_algebra.is_affordable(sum(map(len, self._checks)), self._length):
             return None
         if self not in _ENCODERS:
-            found = binary_algebra.echelon(incidence(self._checks, self._length))
+            found = binary_algebra.solutions(incidence(self._checks, self._length))
             if not len(found.free):
                 raise ValueError(
                     "Only the zero word satisfies these checks. Is the matrix transposed? It needs "
                     "a row for each check."
                 )
-            _ENCODERS[self] = found._replace(coefficients=found.coefficients.astype(np.float32))
+            _ENCODERS[self] = found
         return _ENCODERS[self]
 
 

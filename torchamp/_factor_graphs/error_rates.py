@@ -24,6 +24,10 @@ from torchamp._factor_graphs.layer import BP
 from torchamp._factor_graphs.model import share_wrong
 
 _BITS_IN_A_BATCH = 2**18  # enough to hide Python's cost, and few enough to stay in the cache
+# Each batch lays the code out anew, and Numba decodes 16 frames in the time of one. So a long code
+# gets a larger batch, as far as memory allows.
+_LEAST_FRAMES = 64
+_MOST_BITS_IN_A_BATCH = 2**21
 _FIRST_STEPS = 4  # after these, and again at twice as many, frames that are done leave the batch
 
 
@@ -74,7 +78,8 @@ def error_rates(
         raise TypeError(f"code must be an LDPC, got {code!r}.")
     noises = [code._as_noise(noise) for noise in as_floats("noises", np.atleast_1d(noises))]
     failures, max_frames = as_count("failures", failures), as_count("max_frames", max_frames)
-    size = max(1, _BITS_IN_A_BATCH // as_count("n", n or code.length))
+    n = as_count("n", n or code.length)
+    size = max(1, min(max(_BITS_IN_A_BATCH // n, _LEAST_FRAMES), _MOST_BITS_IN_A_BATCH // n))
     decoder = decoder or BP(code)
     counted = slice(None) if code.message_bits is None else code.message_bits.numpy()
     measured = []

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -130,9 +129,7 @@ def _by_elimination(graph: FactorGraph) -> Tensor:
         return guess[None]
     sums = torch.cat([*(group.odd for group in checks), guess[fixed[:, 0]] == 1]).cpu().numpy()
     # The sums become the coefficients of one more bit, which must be 1.
-    solved = binary_algebra.echelon(scipy.sparse.hstack([sums[:, None], incidence(rows, n)]))
-    if 0 in solved.pivots:
+    solved = binary_algebra.solutions(scipy.sparse.hstack([sums[:, None], incidence(rows, n)]))
+    if 0 not in solved.free:
         return guess[None]
-    bits = np.zeros(1 + n, np.int64)
-    bits[solved.pivots] = solved.coefficients[:, 0]
-    return torch.from_numpy(bits[None, 1:]).to(guess)
+    return torch.from_numpy(solved.completed(solved.free[None] == 0)[:, 1:]).to(guess)
