@@ -3,11 +3,13 @@ import math
 
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.stats
 import torch
 from torch.testing import assert_close
 
 import torchamp as ta
+from torchamp._factor_graphs import binary_algebra
 from torchamp._factor_graphs.codes import incidence
 
 HAMMING = [[1, 1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 1, 0], [0, 1, 1, 1, 0, 0, 1]]
@@ -29,6 +31,19 @@ def test_the_encoder_gives_every_codeword_once(seed):
     assert sorted(encoded.tolist()) == codewords.tolist()
     assert torch.equal(encoded[:, code.message_bits], messages)
     assert code.rate == math.log2(len(codewords)) / 11
+    # A bit is in the message if it adds to the number of ways in which a codeword can begin.
+    beginnings = [len(np.unique(codewords[:, :i] @ 2 ** np.arange(i))) for i in range(12)]
+    assert code.message_bits.tolist() == np.flatnonzero(np.diff(beginnings)).tolist()
+
+
+def test_a_long_code_is_encoded_with_little_elimination():
+    matrix = scipy.sparse.csr_array(matrix_of(ta.LDPC(3, 6).sample(2000, 0.1, seed=0)[1]))
+    found = binary_algebra.solutions(matrix)
+    words = found.completed(np.random.default_rng(0).integers(2, size=(9, len(found.free))))
+    assert len(found.free) == 1000
+    assert len(found.pivots) < 1000 / 8
+    assert words.any(1).all()
+    assert not (matrix @ words.T % 2).any()
 
 
 def test_an_irregular_code_has_its_degrees():

@@ -156,7 +156,11 @@ class LDPC(GraphModel):
         if message.shape[-1:] != encoder.free.shape or ((message != 0) & (message != 1)).any():
             raise ValueError(f"message must end in an axis of {len(encoder.free)} zeros and ones.")
         words = encoder.completed(message.reshape(-1, len(encoder.free)).cpu().numpy())
-        return torch.from_numpy(words.astype(np.int64, "C")).view(*message.shape[:-1], n).to(message.device)
+        return (
+            torch.from_numpy(words.astype(np.int64, "C"))
+            .view(*message.shape[:-1], n)
+            .to(message.device)
+        )
 
     def received(self, values: Any, noise: float) -> FactorGraph:
         """The data for decoding what came out of the channel, (*batch, N).

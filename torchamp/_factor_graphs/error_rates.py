@@ -1,9 +1,10 @@
 """How often a decoder fails, measured on random frames."""
 
 import dataclasses
+import math
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -57,18 +58,26 @@ def error_rates(
     decoder: Layer[Any] | Callable[[FactorGraph], Any] | None = None,
     *,
     n: int | None = None,
+    punctured: Iterable[int] = (),
     max_steps: int = 100,
     failures: int = 100,
     max_frames: int = 10_000,
     seed: int = 0,
     device: torch.device | str | None = None,
 ) -> ErrorRates:
-    """Send batches of frames at each noise until `failures` have failed, or `max_frames` are sent.
+    """Measure a decoder's bit and frame error rates, on random codewords.
 
     Args:
+        noises: of the code's channel, one for each point of the curve.
         decoder: a layer to run for `max_steps`, by default `BP(code)`. Or any function from the
             data to marginals, such as an `Unrolled` net. One seed sends each the same frames.
         n: the length, if the code is an ensemble.
+        punctured: the bits that are not sent, counted from 0. The decoder gets them as erased.
+        failures, max_frames: a point ends with the batch in which this many frames have failed,
+            or once this many are sent.
+
+    Returns:
+        The rates at each noise, with their intervals.
 
     >>> rates = error_rates(LDPC(3, 6), [0.2, 0.6], n=500, max_frames=20)
     >>> rates.frame_errors.tolist()
@@ -80,6 +89,9 @@ def error_rates(
     failures, max_frames = as_count("failures", failures), as_count("max_frames", max_frames)
     n = as_count("n", n or code.length)
     size = max(1, min(max(_BITS_IN_A_BATCH // n, _LEAST_FRAMES), _MOST_BITS_IN_A_BATCH // n))
+    unsent = [as_count("A punctured bit", bit, 0) for bit in punctured]
+    if max(unsent, default=0) >= n:
+        raise ValueError(f"Bit {max(unsent)} is punctured, and the code has bits 0 to {n - 1}.")
     decoder = decoder or BP(code)
     counted = slice(None) if code.message_bits is None else code.message_bits.numpy()
     measured = []
@@ -89,6 +101,8 @@ def error_rates(
             own_seed = derived_seed(as_count("seed", seed, 0), Stream.TEST, len(wrong))
             batch = min(size, max_frames - len(wrong))
             sent, data = code.sample(n, noise, own_seed, batch=batch, device=device)
+            if unsent:
+                data = _erased(data, unsent)
             is_layer = isinstance(decoder, Layer)
             found = _decoded(decoder, data, max_steps) if is_layer else estimate_of(decoder(data))
             of_bits = share_wrong(found, sent).cpu().numpy()
@@ -96,6 +110,12 @@ def error_rates(
         measured.append(_summary(wrong))
     columns = {name: np.array([row[name] for row in measured]).T for name in measured[0]}
     return ErrorRates(noise=np.array(noises), **columns)
+
+
+def _erased(data: FactorGraph, bits: list[int]) -> FactorGraph:
+    fields = data.fields.clone()
+    fields[..., bits, :] = -math.log(2)
+    return dataclasses.replace(data, fields=fields)
 
 
 def _decoded(layer: Any, data: FactorGraph, max_steps: int) -> Tensor:

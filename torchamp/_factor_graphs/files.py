@@ -1,6 +1,7 @@
 """The field's file formats: alist for codes, and DIMACS for formulas and colourings."""
 
 import collections
+import itertools
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,12 +12,13 @@ import numpy as np
 import torch
 
 from torchamp._core.arguments import as_count
+from torchamp._core.files import read_lines
+from torchamp._factor_graphs import binary_algebra
 from torchamp._factor_graphs.factors import Clause, Table
 from torchamp._factor_graphs.graph import FactorGraph, require_room_to_run
 
 _MOST_DIGITS = 18  # what an int64 always holds
 _SHOWN = 30  # characters of a stray word
-_END_OF_FILE = ("%", "\x1a")  # in SATLIB, and from DOS
 
 
 class _Line(NamedTuple):
@@ -39,26 +41,60 @@ class _Line(NamedTuple):
 
 
 def _lines(path: Path, comments: tuple[str, ...]) -> Iterator[_Line]:
-    # Only comments hold more than ASCII, so their encoding does not matter.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, text in enumerate(file, 1):
-            line = _Line(f"{path}, line {number}", text.partition("#")[0].split())
-            if "\0" in text:
-                raise line.error("this is not plain text. Unpack it, or save it as UTF-8")
-            if line.words and not line.words[0].startswith(comments):
-                yield line
+    for number, text in enumerate(read_lines(path), 1):
+        words = text.partition("#")[0].split()
+        if words and not words[0].startswith(comments):
+            yield _Line(f"{path}, line {number}", words)
 
 
-def read_alist(path: str | os.PathLike[str]) -> Any:
-    """The parity-check matrix in a file of MacKay's format, as a SciPy sparse array.
+def read_alist(path: str | os.PathLike[str], *, checks_first: bool | None = None) -> Any:
+    """Read a parity-check matrix in MacKay's alist format, plain or compressed.
 
     The file holds the numbers of bits and checks, the largest degree of each, the degrees, each
     bit's checks, and each check's bits. Lists count from 1, and may be padded with zeros.
+
+    Args:
+        checks_first: whether bits and checks trade places, as some programs write them. By
+            default they do, with a warning, if the file is no code otherwise. A file with the
+            smaller count first is refused if it is a code either way.
+
+    Returns:
+        A SciPy sparse array with a row for each check, for `LDPC.from_matrix`.
     """
+    path = Path(path).expanduser()
+    matrix = _as_listed(path)
+    if checks_first is None:
+        checks_first = _has_checks_first(path, matrix)
+    return matrix.T.tocsr() if checks_first else matrix
+
+
+def _has_checks_first(path: Path, matrix: Any) -> bool:
+    second, first = matrix.shape
+    if first > second:
+        return False
+    choice = "Pass --bits-first or --checks-first; in Python, checks_first=False or True."
+    if first == second:
+        if (matrix != matrix.T).nnz:
+            message = f"{path} has as many checks as bits, and is read with its bits first."
+            warnings.warn(f"{message} {choice}", stacklevel=3)
+        return False
+    # More checks than bits leave a code only if many are redundant, which only short codes use.
+    is_short = binary_algebra.is_affordable(first, second)
+    if is_short and second - len(binary_algebra.solutions(matrix.T).free) < first:
+        raise ValueError(
+            f"{path} may hold a code of {first} bits and {second} checks, or, with its checks "
+            f"first, one of {second} bits and {first} checks. {choice}"
+        )
+    message = f"{path} has its checks first, and is read transposed: {second} bits, {first} checks."
+    warnings.warn(message, stacklevel=3)
+    return True
+
+
+def _as_listed(path: Path) -> Any:
+    """The matrix with a column for each of the first lists, which are called bits here."""
     import scipy.sparse
 
-    path = Path(path).expanduser()
-    stream = ((value, line) for line in _lines(path, _END_OF_FILE) for value in line.numbers())
+    stream = ((value, line) for line in _lines(path, ("%",)) for value in line.numbers())
 
     def take(what: str, least: int, most: float, is_padded: bool = False) -> tuple[int, _Line]:
         for value, line in stream:
@@ -99,12 +135,17 @@ def read_alist(path: str | os.PathLike[str]) -> Any:
 
 
 def read_dimacs(path: str | os.PathLike[str], colours: int | None = None) -> FactorGraph:
-    """A formula ("p cnf"), or a graph ("p edge") to be given this many `colours`.
+    """Read a formula ("p cnf") or a graph ("p edge") in DIMACS format, plain or compressed.
 
-    Variable 1 of the file is variable 0 of the graph, and state 1 means true.
+    Args:
+        colours: for a graph, how many colours its nodes may take.
+
+    Returns:
+        The constraints. Variable 1 of the file is variable 0 here, and state 1 means true.
     """
     path = Path(path).expanduser()
-    lines = _lines(path, ("c", "C"))
+    # SATLIB's files end at a %.
+    lines = itertools.takewhile(lambda line: line.words[0][0] != "%", _lines(path, ("c", "C")))
     header = next(lines, _Line(str(path), []))
     kind = [word.lower() for word in header.words[:2]]
     if len(header.words) != 4 or kind[0] != "p" or kind[1] not in ("cnf", "edge", "edges", "col"):
@@ -122,7 +163,7 @@ def read_dimacs(path: str | os.PathLike[str], colours: int | None = None) -> Fac
     q = 2 if colours is None else as_count("colours", colours, 2)
     header.require_room(n + q, 2 * count, q)
     if is_formula:
-        factors, counts = _clauses(lines, n)
+        factors, counts = _clauses(lines, n, count)
     else:
         factors, counts = _edges(lines, n, q)
     if count not in counts:
@@ -133,11 +174,9 @@ def read_dimacs(path: str | os.PathLike[str], colours: int | None = None) -> Fac
     return FactorGraph(torch.zeros(n, q, device="cpu"), factors)
 
 
-def _clauses(lines: Iterator[_Line], n: int) -> tuple[list[Any], list[int]]:
+def _clauses(lines: Iterator[_Line], n: int, count: int) -> tuple[list[Any], list[int]]:
     clauses: list[set[int]] = [set()]
     for line in lines:
-        if line.words[0].startswith(_END_OF_FILE):
-            break
         for literal in line.numbers():
             if abs(literal) > n:
                 raise line.error(f"variable {abs(literal)} is past the {n} in the header")
@@ -145,8 +184,10 @@ def _clauses(lines: Iterator[_Line], n: int) -> tuple[list[Any], list[int]]:
                 clauses[-1].add(literal)
             elif clauses[-1]:
                 clauses.append(set())
-            else:
-                raise line.error("this 0 ends a clause with no literal in it")
+            elif len(clauses) <= count:  # after the declared ones, it only closes the file
+                raise line.error(
+                    "this 0 ends a clause with no literal in it, which nothing satisfies"
+                )
     clauses = [clause for clause in clauses if clause]  # the last 0 is optional
     by_size = collections.defaultdict(list)
     for clause in clauses:
@@ -159,8 +200,6 @@ def _clauses(lines: Iterator[_Line], n: int) -> tuple[list[Any], list[int]]:
 def _edges(lines: Iterator[_Line], n: int, colours: int) -> tuple[list[Any], list[int]]:
     listed = []
     for line in lines:
-        if line.words[0].startswith(_END_OF_FILE):
-            break
         if line.words[0].lower() == "n":  # the weight of a node
             continue
         if line.words[0].lower() != "e" or len(line.words) != 3:

@@ -30,6 +30,9 @@ class Orders(NamedTuple):
     most: int
     tol: float
     may_decode: bool
+    is_min_sum: bool = False
+    scale: float = 1.0
+    offset: float = 0.0
 
 
 class Layout(abc.ABC):
@@ -64,11 +67,8 @@ class Frames(Layout):
     def __init__(self, graph: FactorGraph, in_turn: bool) -> None:
         super().__init__(graph)
         self._in_turn, self._priors = in_turn, _frames_last(self._priors)
-        self._checks = [
-            (_indices(g.variables), self._signs(g).T.contiguous()) for g in graph.factors
-        ]
-        self._all_signs = torch.cat([signs for _, signs in self._checks])
-        degrees = np.concatenate([np.full(g.count, g.arity) for g in graph.factors])
+        self._all_signs = torch.cat([self._signs(group).T for group in graph.factors]).contiguous()
+        starts, bits = _checks([group.variables.numpy() for group in graph.factors])
         # A state has its edges place by place, and the kernel check by check.
         order, first = [], 0
         for group in graph.factors:
@@ -76,15 +76,15 @@ class Frames(Layout):
             order.append(first + own.T.ravel())
             first += own.size
         edges, n = np.concatenate(order), graph.fields.shape[-2]
-        bits = graph._ends().numpy()[edges]
         self._code = (
-            np.append(0, degrees.cumsum()),
-            _indices(bits),
+            starts,
+            bits,
             _indices(edges),
             np.append(0, np.bincount(bits, minlength=n).cumsum()),
             _indices(bits.argsort(kind="stable")),
         )
-        self._sizes = len(edges), n, 2 * n, len(degrees), degrees.max(), degrees.max()
+        widest = max(group.arity for group in graph.factors)
+        self._sizes = len(edges), n, 2 * n, len(self._all_signs), widest, widest
 
     def run(self, state: Any, orders: Orders) -> Leap:
         from torchamp._kernels.frames import decode
@@ -95,11 +95,12 @@ class Frames(Layout):
         mean, messages = map(torch.empty_like, old)
         parts, numbers = min(thread_count(), -(-mean.shape[-1] // WIDTH)), _numbers(mean, orders)
         progress = _progress(mean.shape[-1], numbers.dtype)
+        rule = self._in_turn, orders.is_min_sum, orders.scale, math.exp(orders.offset)
         operands: Any = (
             self._code,
             tuple(x.view(-1).numpy() for x in (*old, self._priors, self._all_signs)),
             numbers,
-            (self._in_turn, orders.most, float(orders.tol), orders.may_decode, TIE),
+            (*rule, orders.most, float(orders.tol), orders.may_decode, TIE),
             tuple(mean.new_empty(parts, WIDTH * size).numpy() for size in self._sizes),
             (mean.view(-1).numpy(), messages.view(-1).numpy(), *progress),
         )
@@ -108,7 +109,7 @@ class Frames(Layout):
         return self._leap(state, *progress, **found)
 
     def is_codeword(self, mean: Tensor, graph: FactorGraph) -> Tensor:
-        return _satisfies(self._checks, _frames_last(mean)).view(self._batch)
+        return _satisfies(self._code[:2], self._all_signs, _frames_last(mean)).view(self._batch)
 
 
 class Members(Layout):
@@ -123,7 +124,7 @@ class Members(Layout):
         self._crowding, q = graph._crowding, graph.fields.shape[-1]
         self._is_even = self._crowding is None or bool((self._crowding.weights == 1).all())
         self._unrolled = (0,) * (q if q <= _MOST_UNROLLED_STATES else 1)
-        self._checks: dict[int, list[Any]] = {}
+        self._checks: dict[int, tuple[Any, Tensor]] = {}
 
     def run(self, state: Any, orders: Orders) -> Leap:
         from torchamp._kernels.launch import thread_count
@@ -153,11 +154,9 @@ class Members(Layout):
 
     def _is_sound(self, member: int, mean: np.ndarray) -> bool:
         if member not in self._checks:
-            self._checks[member] = [
-                (_indices(variables.T), signs[:, None])
-                for _, variables, signs in self._factors[member]
-            ]
-        return bool(_satisfies(self._checks[member], torch.from_numpy(mean[..., None])))
+            _, variables, signs = zip(*self._factors[member], strict=True)
+            self._checks[member] = _checks([own.T for own in variables]), torch.cat(signs)[:, None]
+        return bool(_satisfies(*self._checks[member], torch.from_numpy(mean[..., None])))
 
     def _crowding_field(self, mean: np.ndarray) -> np.ndarray:
         n, q = mean.shape
@@ -225,13 +224,18 @@ def _progress(members: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np
     return np.zeros(members, dtype), np.zeros(members, np.int64), np.zeros(members, bool)
 
 
-def _satisfies(checks: list[Any], means: Tensor) -> Tensor:
+def _checks(groups: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Where each check starts among the bits of all, and those bits."""
+    degrees = np.concatenate([np.full(len(rows), rows.shape[1]) for rows in groups])
+    return np.append(0, degrees.cumsum()), _indices(np.concatenate(groups, axis=None))
+
+
+def _satisfies(checks: Any, signs: Tensor, means: Tensor) -> Tensor:
     from torchamp._kernels.frames import check_codewords
     from torchamp._kernels.launch import launch
 
-    is_sound = torch.ones(means.shape[-1], dtype=torch.bool, device="cpu")
-    for variables, signs in checks:
-        launch(check_codewords, variables, signs, means, TIE, is_sound)
+    is_sound = torch.empty(means.shape[-1], dtype=torch.bool, device="cpu")
+    launch(check_codewords, checks, signs, means, TIE, is_sound)
     return is_sound
 
 

@@ -16,7 +16,17 @@ from numba import prange
 
 from torchamp._kernels.launch import helper, kernel
 from torchamp._kernels.messages import negligible, part
-from torchamp._kernels.packs import WIDTH, converted, larger, load, spread, store, unless_below
+from torchamp._kernels.packs import (
+    WIDTH,
+    converted,
+    larger,
+    load,
+    power,
+    smaller,
+    spread,
+    store,
+    unless_below,
+)
 
 
 @helper
@@ -49,13 +59,33 @@ def _law(bias: Any, half: Any, floor: Any) -> Any:
 @helper
 def _limited(odds: Any, like: Any) -> Any:
     """Between a negligible probability and its inverse."""
-    nothing, least = spread(0, like), negligible(like)
-    return nothing - larger(nothing - larger(odds, spread(least, like)), spread(-1 / least, like))
+    least = negligible(like)
+    return smaller(larger(odds, spread(least, like)), spread(1 / least, like))
+
+
+@helper
+def _bias_of_sum(one: Any, other: Any, is_min_sum: bool, nothing: Any) -> Any:
+    """Of two bits: the product of their biases. Min-sum keeps its sign, and the lesser size."""
+    if is_min_sum:
+        return larger(smaller(one, other), nothing - larger(one, other))
+    return one * other
+
+
+@helper
+def _softened(bias: Any, scale: float, exp_offset: float, floor: Any, like: Any) -> Any:
+    """The size L of its log ratio becomes scale * max(L - offset, 0)."""
+    one, shift = spread(1, like), spread(exp_offset, like)
+    zero, unit = _law(bias, spread(0.5, like), floor)
+    odds = smaller(unit / zero * shift, one) * larger(unit / zero / shift, one)
+    if scale != 1:
+        odds = _limited(power(odds, spread(scale, like)), like)
+    return (one - odds) / (one + odds)
 
 
 @part
-def _check_pass(code: Any, work: Any, numbers: Any, kept: Any, in_turn: bool, squares: Any) -> None:
-    """`kept` is each frame's damping. `in_turn` puts each new message straight into its bit."""
+def _check_pass(code: Any, work: Any, numbers: Any, kept: Any, rule: Any, squares: Any) -> None:
+    """`kept` is each frame's damping. In turn, each new message goes straight into its bit."""
+    in_turn, is_min_sum, scale, exp_offset = rule
     (starts, bits, _, _, _), (biases, odds, _, signs, cavities, before) = code, work
     floor, tie = spread(numbers[1], odds), spread(numbers[2], odds)
     one, half = spread(1, odds), spread(0.5, odds)
@@ -69,11 +99,14 @@ def _check_pass(code: Any, work: Any, numbers: Any, kept: Any, in_turn: bool, sq
             cavity = unless_below((zero - unit) / (zero + unit), tie, nothing)
             store(cavities, WIDTH * (slot - low), cavity)
             store(before, WIDTH * (slot - low), running)
-            running = running * cavity
+            running = _bias_of_sum(running, cavity, is_min_sum, nothing)
         running, change = one, nothing
         for slot in range(high - 1, low - 1, -1):
-            fresh, old = running * load(before, WIDTH * (slot - low)), load(biases, WIDTH * slot)
-            running = running * load(cavities, WIDTH * (slot - low))
+            place, old = WIDTH * (slot - low), load(biases, WIDTH * slot)
+            fresh = _bias_of_sum(running, load(before, place), is_min_sum, nothing)
+            running = _bias_of_sum(running, load(cavities, place), is_min_sum, nothing)
+            if scale != 1 or exp_offset != 1:
+                fresh = _softened(fresh, scale, exp_offset, floor, odds)
             change = change + (fresh - old) * (fresh - old)
             new = keep * old + (one - keep) * fresh
             store(biases, WIDTH * slot, new)
@@ -100,16 +133,25 @@ def _bit_pass(code: Any, work: Any, numbers: Any) -> None:
         store(odds, WIDTH * bit, _limited(converted(unit / zero, odds), odds))
 
 
+@helper
+def _lean(beliefs: Any, bit: int, frame: int) -> Any:
+    """p0 - p1, from marginals. From odds, a number that has its sign, and equals it near 0."""
+    if beliefs.ndim == 2:
+        return (1 - beliefs[bit, frame]) / 2
+    return beliefs[bit, 0, frame] - beliefs[bit, 1, frame]
+
+
 @part
-def _is_codeword(code: Any, work: Any, lane: int, tie: float) -> bool:
-    (starts, bits, _, _, _), (_, odds, _, signs, _, _) = code, work
+def _is_codeword(code: Any, signs: Any, beliefs: Any, frame: int, tie: float) -> bool:
+    """Whether no check fails, or rests on a tie."""
+    starts, bits = code[0], code[1]
     for check in range(len(starts) - 1):
-        is_odd = signs[WIDTH * check + lane] < 0
+        is_odd = signs[check, frame] < 0
         for slot in range(starts[check], starts[check + 1]):
-            value = odds[WIDTH * bits[slot] + lane]
-            if not abs(1 - value) > tie * (1 + value):
+            lean = _lean(beliefs, bits[slot], frame)
+            if not abs(lean) > tie:
                 return False
-            is_odd ^= value > 1
+            is_odd ^= lean < 0
         if is_odd:
             return False
     return True
@@ -147,20 +189,23 @@ def _pack(code: Any, work: Any, numbers: Any, frames: Any, mean: Any, messages: 
 
 
 @part
-def _run(code: Any, work: Any, numbers: Any, rule: Any, moved: Any, steps: Any, done: Any) -> None:
+def _run(
+    code: Any, work: Any, numbers: Any, orders: Any, moved: Any, steps: Any, done: Any
+) -> None:
     """A frame that is done gets the damping 1, and so stands still."""
-    in_turn, most, tol, may_decode, tie = rule
+    rule, (most, tol, may_decode, tie) = orders[:4], orders[4:]
+    odds, signs = work[1].reshape(-1, WIDTH), work[3].reshape(-1, WIDTH)
     kept, squares = np.ones(WIDTH, numbers.dtype), np.empty(WIDTH, numbers.dtype)
     kept[: len(done)] = numbers[0]
     for _ in range(most):
-        _check_pass(code, work, numbers, kept, in_turn, squares)
+        _check_pass(code, work, numbers, kept, rule, squares)
         _bit_pass(code, work, numbers)
         for lane in range(len(done)):
             if not done[lane]:
                 steps[lane] += 1
                 moved[lane] = math.sqrt(squares[lane] / (2 * len(code[1])))
                 done[lane] = moved[lane] <= tol or (
-                    may_decode and _is_codeword(code, work, lane, tie)
+                    may_decode and _is_codeword(code, signs, odds, lane, tie)
                 )
                 kept[lane] = 1 if done[lane] else numbers[0]
         if done.all():
@@ -169,7 +214,7 @@ def _run(code: Any, work: Any, numbers: Any, rule: Any, moved: Any, steps: Any, 
 
 @part
 def _decode(
-    packs: Any, code: Any, given: Any, numbers: Any, rule: Any, room: Any, found: Any
+    packs: Any, code: Any, given: Any, numbers: Any, orders: Any, room: Any, found: Any
 ) -> None:
     mean, messages, moved, steps, done = found
     own, count = packs[0], len(done)
@@ -178,20 +223,21 @@ def _decode(
         last = min(first + WIDTH, count)
         frames = first, last - first, count
         _unpack(code, given, frames, work)
-        _run(code, work, numbers, rule, moved[first:last], steps[first:last], done[first:last])
+        _run(code, work, numbers, orders, moved[first:last], steps[first:last], done[first:last])
         _pack(code, work, numbers, frames, mean, messages)
 
 
 @kernel
 def decode(
-    threads: int, code: Any, given: Any, numbers: Any, rule: Any, room: Any, found: Any
+    threads: int, code: Any, given: Any, numbers: Any, orders: Any, room: Any, found: Any
 ) -> None:
     """Each frame runs until it is done, or for the most steps. All arrays are flat.
 
     Args:
         given: the marginals, the messages, the priors, and -1 for each odd check or else 1.
-        rule: whether the checks take turns, the most steps, the tolerance, whether a codeword
-            ends a run, and the difference within which marginals are tied.
+        orders: whether the checks take turns, whether by min-sum, the scale, and exp(offset),
+            which must be 1 or more. Then the most steps, the tolerance, whether a codeword ends a
+            run, and the difference within which marginals are tied.
         room: a row for each thread that is to work, of packs for: each slot, each bit, each
             prior, each check, and twice for each slot of the largest check.
         found: the marginals and messages; and for each frame its last change, its steps, and
@@ -199,28 +245,15 @@ def decode(
     """
     parts = len(room[0])
     for t in prange(parts):
-        _decode((np.int64(t), parts), code, given, numbers, rule, room, found)
+        _decode((np.int64(t), parts), code, given, numbers, orders, room, found)
 
 
 def _check_codewords(
-    threads: int, variables: Any, sign: Any, mean: Any, tie: float, is_sound: Any
+    threads: int, code: Any, signs: Any, mean: Any, tie: float, is_sound: Any
 ) -> None:
-    """Clears `is_sound` for a frame with a check that fails, or that rests on a tie."""
-    frames = len(is_sound)
-    product = np.empty(frames, mean.dtype)
-    for a in range(len(variables)):
-        for f in range(frames):
-            product[f] = sign[a, f]
-        for i in variables[a]:
-            for f in range(frames):
-                lean = mean[i, 0, f] - mean[i, 1, f]
-                product[f] *= np.sign(lean) if abs(lean) > tie else 0
-        left = 0
-        for f in range(frames):
-            is_sound[f] &= product[f] > 0
-            left += is_sound[f]
-        if left == 0:
-            return
+    """`signs` has the shape (checks, frames). Of `code`, only the first two parts are needed."""
+    for frame in range(len(is_sound)):
+        is_sound[frame] = _is_codeword(code, signs, mean, frame, tie)
 
 
 check_codewords = kernel(_check_codewords, parallel=False)

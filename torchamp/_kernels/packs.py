@@ -41,11 +41,11 @@ def _shuffled(builder: Any, pack: Any, places: list[int]) -> Any:
     return builder.shuffle_vector(pack, pack, ir.VectorType(_INDEX, len(places))(places))
 
 
-def _call(builder: Any, name: str, pack: Pack, value: Any, flags: tuple[str, ...] = ()) -> Any:
-    kind = ir.FunctionType(value.type, [value.type])
+def _call(builder: Any, name: str, pack: Pack, *values: Any, flags: tuple[str, ...] = ()) -> Any:
+    kind = ir.FunctionType(values[0].type, [value.type for value in values])
     name = f"llvm.{name}.v{WIDTH}f{pack.real.bitwidth}"
     return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, name), [value], fastmath=flags
+        cgutils.get_or_insert_function(builder.module, kind, name), values, fastmath=flags
     )
 
 
@@ -96,7 +96,7 @@ def inverse_root(_: Any, pack: Any) -> Any:
     """To a few roundings, so that the processor's own estimate may spare its slow divider."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        root = _call(builder, "sqrt", pack, arguments[0], ("fast",))
+        root = _call(builder, "sqrt", pack, arguments[0], flags=("fast",))
         return builder.fdiv(root.type([1.0] * WIDTH), root, flags=("fast",))
 
     return pack(pack), emit
@@ -108,6 +108,24 @@ def larger(_: Any, first: Any, second: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
 
     return first(first, first), emit
+
+
+@intrinsic
+def smaller(_: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *arguments), *arguments)
+
+    return first(first, first), emit
+
+
+@intrinsic
+def power(_: Any, base: Any, exponent: Any) -> Any:
+    """Slow, since the entries go to the C library one by one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "pow", base, *arguments)
+
+    return base(base, base), emit
 
 
 @intrinsic

@@ -1,5 +1,9 @@
 """The options of `decode` and `satisfy`. Slow imports wait until one runs."""
 
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +12,15 @@ import typer
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of all that is random.")]
 
 
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show each warning without the line of the library that gave it."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)
+        yield
+
+
+@_plain_warnings()
 def decode(
     file: Annotated[Path, typer.Argument(help="A code, as an alist file.", show_default=False)],
     channel: Annotated[str, typer.Option(help="gaussian, flip or erasure.")] = "gaussian",
@@ -21,6 +34,18 @@ def decode(
     schedule: Annotated[
         str, typer.Option(help="parallel (flooding) or sequential (layered).")
     ] = "parallel",
+    scale: Annotated[float, typer.Option(help="Of each message's log ratio, such as 0.75.")] = 1.0,
+    offset: Annotated[float, typer.Option(help="Taken off each log ratio, such as 0.5.")] = 0.0,
+    punctured: Annotated[
+        str,
+        typer.Option(help="Bits that are not sent, from 1, such as 1-96,100.", show_default=False),
+    ] = "",
+    checks_first: Annotated[
+        bool | None,
+        typer.Option(
+            "--checks-first/--bits-first", help="Which the file lists first.", show_default=False
+        ),
+    ] = None,
     max_steps: Annotated[int, typer.Option(min=1, max=10**6, help="For each frame.")] = 100,
     failures: Annotated[
         int, typer.Option(min=1, max=10**9, help="Failed frames that end a point.")
@@ -37,11 +62,13 @@ def decode(
 
     decoding.decode(
         file,
-        channel,
-        None if noises is None else decoding.numbers("--noises", noises),
-        None if ebn0 is None else decoding.numbers("--ebn0", ebn0),
-        out,
-        {"rule": rule, "schedule": schedule},
+        {"rule": rule, "schedule": schedule, "scale": scale, "offset": offset},
+        channel=channel,
+        noises=noises,
+        ebn0=ebn0,
+        punctured=punctured,
+        checks_first=checks_first,
+        out=out,
         max_steps=max_steps,
         failures=failures,
         max_frames=max_frames,
@@ -49,6 +76,7 @@ def decode(
     )
 
 
+@_plain_warnings()
 def satisfy(
     file: Annotated[Path, typer.Argument(help="A DIMACS .cnf or .col file.", show_default=False)],
     colours: Annotated[int | None, typer.Option(min=2, max=10**4, help="For a graph.")] = None,

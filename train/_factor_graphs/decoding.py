@@ -1,7 +1,8 @@
 """`torchamp decode`: the error rates of a user's code, as a table and a figure."""
 
-import itertools
+import contextlib
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,77 +14,102 @@ from scipy.optimize import brentq
 from scipy.special import entr
 
 import torchamp as ta
+from train._claim import claimed_folder
 from train._files import write_atomically
 from train._sweeps.plots import STYLE
 
 _POINTS = 7  # by default
 _LEAST_SHARE = 0.45  # of Shannon's limit, at the least noisy of them
+_LARGEST = 1000  # noise, or number of decibels
 _MARKS = {"frame": ("#0072B2", "s"), "bit": ("#D55E00", "o")}
 _FILES = ("error_rates.csv", "error_rates.png", "error_rates.pdf")
 
 
-def numbers(option: str, text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        raise ValueError(f"{option} takes numbers, such as 0.5,0.6; got '{text}'.") from None
-
-
 def decode(
     file: Path,
-    channel: str,
-    noises: list[float] | None,
-    decibels: list[float] | None,
-    out: Path | None,
     decoder: dict[str, Any],
+    *,
+    channel: str,
+    noises: str | None,
+    ebn0: str | None,
+    punctured: str,
+    checks_first: bool | None,
+    out: Path | None,
     **options: Any,
 ) -> None:
-    if decibels is not None and (noises is not None or channel != "gaussian"):
+    """`decoder` holds the arguments of `BP`, and `options` those of `error_rates`."""
+    if ebn0 is not None and (noises is not None or channel != "gaussian"):
         raise ValueError("--ebn0 is for the Gaussian channel, in place of --noises.")
-    if out is not None and (taken := [out / name for name in _FILES if (out / name).exists()]):
-        raise FileExistsError(f"{taken[0]} exists, and is never overwritten. Choose another --out.")
-    code = ta.LDPC.from_matrix(ta.graphs.read_alist(file), channel)
-    layer = ta.BP(code, **decoder)
-    if decibels is not None:  # Eb / N0 = 1 / (2 rate variance)
-        noises = [10 ** (-value / 10) / (2 * code.rate) for value in decibels]
-    grid = sorted(set(noises or _usual_noises(code)), reverse=True)
+    matrix = ta.graphs.read_alist(file, checks_first=checks_first)
+    code, (checks, n) = ta.LDPC.from_matrix(matrix, channel), matrix.shape
+    layer, unsent = ta.BP(code, **decoder), _bits(punctured, n)
+    if unsent and len(unsent) > round(n * (1 - code.rate)):
+        raise ValueError(f"--punctured leaves {n - len(unsent)} bits, too few to hold the message.")
+    rate = code.rate * n / (n - len(unsent))  # of the bits that are sent
+    grid = sorted(set(_noises(channel, rate, noises, ebn0)), reverse=True)
     for noise in grid:  # refuse a bad one before any wait
         code.sample(None, noise, seed=0)
-    folder = out or _new_folder(file.stem)
-    folder.mkdir(parents=True, exist_ok=True)
-    title = f"{code.length} bits, rate {code.rate:.4g}, {channel} channel, {decoder['rule']}"
-    print(title, end="\n\n")
-    rows = []
-    for noise in grid:
-        rows.append(_row(code, ta.graphs.error_rates(code, [noise], layer, **options)))
-        table = pd.DataFrame(rows)
-        text = table.to_string(index=False, col_space=11, float_format="{:.4g}".format)
-        print(text if len(rows) == 1 else text.splitlines()[-1], flush=True)
-        _save(folder, table, _figure(code, table, title))  # so that Ctrl-C loses one point at most
+    title = f"{n} bits, rate {rate:.4g}, {channel} channel, {layer.rule}\n{checks} checks, "
+    title += f"{len(unsent)} punctured, {layer.schedule}" if unsent else layer.schedule
+    if (layer.scale, layer.offset) != (1, 0):
+        title += f", scale {layer.scale:g}, offset {layer.offset:g}"
+    with claimed_folder(out, f"decode-{file.stem}", _objection) as folder:
+        print(title, end="\n\n")
+        rows = []
+        for noise in grid:
+            rates = ta.graphs.error_rates(code, [noise], layer, punctured=unsent, **options)
+            rows.append(_row(channel, rate, rates))
+            table = pd.DataFrame(rows)
+            text = table.to_string(index=False, col_space=11, float_format="{:.4g}".format)
+            print(text if len(rows) == 1 else text.splitlines()[-1], flush=True)
+            _save(folder, table, _figure(code, table, title))  # so Ctrl-C loses one point at most
     print(f"\nlow and high bound 68% intervals. Wrote {', '.join(_FILES)} in {folder}")
 
 
-def _usual_noises(code: ta.LDPC) -> list[float]:
-    """From Shannon's limit for this rate, down to where a long code fails no more."""
-    if code.channel == "gaussian":
-        limit = 1 / (4**code.rate - 1)
-    elif code.channel == "flip":
-        limit = brentq(lambda p: (entr(p) + entr(1 - p)) / math.log(2) - (1 - code.rate), 0, 0.5)
+def _bits(text: str, n: int) -> list[int]:
+    """The bits that a text such as "1-96,100" names, counted from 0."""
+    bits: set[int] = set()
+    for part in text.split(",") if text else ():
+        ends = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        first, last = (int(ends[1]), int(ends[2] or ends[1])) if ends else (0, 0)
+        if not 1 <= first <= last <= n:
+            raise ValueError(f"--punctured takes bits from 1 to {n}, as in 1-2,{n}; got '{part}'.")
+        bits.update(range(first - 1, last))
+    return sorted(bits)
+
+
+def _noises(channel: str, rate: float, noises: str | None, ebn0: str | None) -> list[float]:
+    """By default from Shannon's limit for this rate, down to where a long code fails no more."""
+    if noises is not None:
+        return _numbers("--noises", noises)
+    if ebn0 is not None:  # Eb / N0 = 1 / (2 rate variance)
+        return [10 ** (-decibels / 10) / (2 * rate) for decibels in _numbers("--ebn0", ebn0)]
+    if channel == "gaussian":
+        limit = 1 / (4**rate - 1)
+    elif channel == "flip":
+        limit = brentq(lambda p: (entr(p) + entr(1 - p)) / math.log(2) - (1 - rate), 0, 0.5)
     else:
-        limit = 1 - code.rate
+        limit = 1 - rate
     return [float(f"{noise:.3g}") for noise in limit * np.linspace(_LEAST_SHARE, 1, _POINTS)]
 
 
-def _new_folder(stem: str) -> Path:
-    endings = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
-    folders = (Path("runs", f"decode-{stem}{ending}") for ending in endings)
-    return next(folder for folder in folders if not folder.exists())
+def _numbers(option: str, text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        numbers = [float(part) for part in text.split(",")]
+        if all(abs(number) <= _LARGEST for number in numbers):
+            return numbers
+    raise ValueError(f"{option} takes numbers up to {_LARGEST}, such as 0.5,0.6; got '{text}'.")
 
 
-def _row(code: ta.LDPC, rates: ta.graphs.ErrorRates) -> dict[str, float]:
+def _objection(folder: Path) -> str:
+    taken = [name for name in _FILES if (folder / name).exists()]
+    return f"holds {taken[0]}, which is never overwritten" if taken else ""
+
+
+def _row(channel: str, rate: float, rates: ta.graphs.ErrorRates) -> dict[str, float]:
     row = {"noise": rates.noise.item()}
-    if code.channel == "gaussian":
-        row["ebn0"] = round(-10 * math.log10(2 * code.rate * row["noise"]), 9) + 0.0
+    if channel == "gaussian":
+        row["ebn0"] = round(-10 * math.log10(2 * rate * row["noise"]), 9) + 0.0  # never -0.0
     row["frames"] = rates.frames.item()
     for kind in "bit", "frame":
         row[f"{kind}_errors"] = getattr(rates, f"{kind}_errors").item()
