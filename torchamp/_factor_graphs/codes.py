@@ -30,11 +30,18 @@ _ENCODERS: weakref.WeakKeyDictionary["LDPC", binary_algebra.Solutions] = weakref
 class LDPC(GraphModel):
     """A random word that satisfies sparse parity checks, sent through a noisy channel.
 
+    With the parity-check matrix H::
+
+        P(x | y) ~ [H x = 0 mod 2] prod_i P(y_i | x_i)
+
     Args:
         variable_degrees, check_degrees: a degree; or for an irregular code, a dict from each degree
             to its share of the edges. For a code of your own, use `from_matrix`.
         channel: "erasure" or "flip", whose `noise` is a probability; or "gaussian", which sends
             bit 0 as +1 and bit 1 as -1, and whose `noise` is a variance.
+
+    References:
+        Richardson and Urbanke, IEEE Trans. Inf. Theory 47, 599.
 
     >>> LDPC(3, 6).rate
     0.5
@@ -62,9 +69,13 @@ class LDPC(GraphModel):
 
     @classmethod
     def from_matrix(cls, matrix: Any, channel: str = "gaussian") -> Self:
-        """The code with this parity-check matrix, dense or sparse, with a row for each check.
+        """Build one code. Its theory is that of random codes with the same degrees.
 
-        Its theory is that of random codes with the same degrees.
+        Args:
+            matrix: H, dense or sparse, with a row for each check. Its rank need not be full.
+
+        Returns:
+            The code, which can also `encode`.
 
         >>> hamming = [[1, 1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 1, 0], [0, 1, 1, 1, 0, 0, 1]]
         >>> LDPC.from_matrix(hamming).encode([1, 0, 1, 1]).tolist()
@@ -117,10 +128,18 @@ class LDPC(GraphModel):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, FactorGraph]:
-        """Send a random word. A batch holds frames of one code; a given code needs no `n`.
+        """Send a random word. A batch holds frames of one code.
 
         Without an encoder the word is any word, and each check is told its sum. On these channels
         that gives the same errors as a random codeword.
+
+        Args:
+            n: the number of bits, or None for a given code.
+            noise: the channel's probability or variance.
+            seed, batch, device, dtype: as in `GLM.sample`.
+
+        Returns:
+            The word, one-hot, (*batch, N, 2), and the data for decoding it.
         """
         noise, n = self._as_noise(noise), as_count("n", self._length if n is None else n, 2)
         if self._length not in (None, n):
@@ -145,7 +164,14 @@ class LDPC(GraphModel):
         return self._one_hot(word, draw), FactorGraph(fields, factors)
 
     def encode(self, message: Any) -> Tensor:
-        """The codeword, (*batch, N), whose `message_bits` are these."""
+        """Complete a message to the word x with H x = 0 mod 2.
+
+        Args:
+            message: zeros and ones, (*batch, K), which go in the places `message_bits`.
+
+        Returns:
+            The codeword, (*batch, N).
+        """
         n, encoder = self._given()[1], self._encoder()
         if encoder is None:
             raise ValueError(
@@ -163,9 +189,15 @@ class LDPC(GraphModel):
         )
 
     def received(self, values: Any, noise: float) -> FactorGraph:
-        """The data for decoding what came out of the channel, (*batch, N).
+        """Turn what came out of the channel into data for decoding.
 
-        That is bits, with NaN for an erasure; or for the Gaussian channel, real numbers.
+        Args:
+            values: (*batch, N). Bits, with NaN for an erasure; or for the Gaussian channel, real
+                numbers.
+            noise: the channel's probability or variance.
+
+        Returns:
+            The code's checks, with the fields ln P(bit | its value).
         """
         (checks, n), noise = self._given(), self._as_noise(noise)
         values = as_tensor("values", values)

@@ -42,10 +42,12 @@ class Factors(abc.ABC):
 
     @property
     def count(self) -> int:
+        """M, the number of factors."""
         return self.variables.shape[-2]
 
     @property
     def arity(self) -> int:
+        """k, the number of variables in each."""
         return self.variables.shape[-1]
 
     @property
@@ -59,7 +61,7 @@ class Factors(abc.ABC):
 
     @abc.abstractmethod
     def _messages(self, cavity: Tensor, maximise: bool) -> Tensor:
-        """sum over the other variables of the factor times their `cavity` laws; or its maximum."""
+        """m[a->i](x_i) = sum_{x_j, j != i} f_a(x) prod_j cavity_j(x_j), or the largest term."""
 
     @abc.abstractmethod
     def _is_violated(self, states: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ class Factors(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table(Factors):
-    """Factors given by their values. A zero forbids that combination of states.
+    """Factors given by their values: f(x) = values[x_1, ..., x_k]. A zero forbids those states.
 
     Args:
         variables: (M, k) or (*batch, M, k), the variables of each factor, counted from 0.
@@ -148,7 +150,12 @@ class Table(Factors):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parity(Factors):
-    """Parity checks on bits: each sum must be even, or odd where `odd`, (*batch, M), is true."""
+    """Parity checks on bits: f(x) = 1 if x_1 + ... + x_k = odd mod 2, and otherwise 0.
+
+    Args:
+        variables: as in `Table`.
+        odd: whether each sum must be odd, (*batch, M), or one flag for all.
+    """
 
     odd: Any = False
 
@@ -184,11 +191,12 @@ class Parity(Factors):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Clause(Factors):
-    """Clauses on bits: each needs one true literal.
+    """Clauses on bits: with t true literals, f(x) = tilt ** t if t > 0, and otherwise 0.
 
     Args:
+        variables: as in `Table`.
         negated: (*batch, M, k). A literal is true if its bit is 1, or 0 where it is negated.
-        tilt: a satisfied clause has the weight tilt ** (the number of its true literals).
+        tilt: below 1, it favours the solutions with few true literals, as in `PlantedSAT`.
     """
 
     negated: Any = False

@@ -28,7 +28,15 @@ class _Formula(GraphModel, abc.ABC):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, FactorGraph]:
-        """Draw n bits, and alpha * n constraints that they satisfy."""
+        """Draw bits, and constraints that they satisfy.
+
+        Args:
+            n, alpha: the number of bits, and of constraints for each bit.
+            seed, batch, device, dtype: as in `GLM.sample`.
+
+        Returns:
+            The bits, one-hot, (*batch, N, 2), and the graph.
+        """
         count = round(as_count("n", n, self.k) * as_number("alpha", alpha, "[0, inf)"))
         draw = self._draw((n, self.k * count), seed, batch, device, dtype)
         bits = torch.from_numpy(draw.source.integers(2, size=(*draw.batch, n)))
@@ -45,9 +53,15 @@ class _Formula(GraphModel, abc.ABC):
 
 
 class PlantedXORSAT(_Formula):
-    """Each constraint gives the parity of k hidden bits.
+    """Each constraint gives the parity of k hidden bits: y = x_1 + ... + x_k mod 2.
 
     From k = 3 on, BP never leaves its start, at any alpha. `graphs.satisfy` uses elimination.
+
+    Args:
+        k: the number of bits in a constraint.
+
+    References:
+        Mézard, Ricci-Tersenghi and Zecchina, J. Stat. Phys. 111, 505.
     """
 
     def __init__(self, k: int = 3) -> None:
@@ -67,9 +81,13 @@ class PlantedSAT(_Formula):
     """Each clause has k literals, of which the hidden bits make at least one true.
 
     Args:
+        k: the number of literals in a clause.
         quiet: a clause with t true literals is drawn with the weight `tilt` ** t, where
             (1 + tilt) ** (k - 1) (1 - tilt) = 1. A literal is then true half the time, so counting
             signs reveals nothing. Otherwise `tilt` is 1, and the signs give the solution away.
+
+    References:
+        Krzakala, Mézard and Zdeborová, arXiv:1203.5521.
 
     >>> round(PlantedSAT(3).tilt, 6)
     0.618034

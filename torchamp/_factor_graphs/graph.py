@@ -31,7 +31,9 @@ class Crowding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FactorGraph:
-    """P(x) is proportional to exp(sum_i fields[i, x_i]) times the product of the factors.
+    """A law over discrete variables, as a product of factors f_a on a few variables each::
+
+        P(x) ~ exp(sum_i fields[i, x_i]) prod_a f_a(x)
 
     Args:
         fields: (*batch, N, q), for N variables with q states. -inf forbids a state. The graph takes
@@ -65,9 +67,14 @@ class FactorGraph:
 
     @classmethod
     def from_tables(cls, factors: Iterable[tuple[Sequence[int], Any]]) -> Self:
-        """From pairs of variables and a table with an axis for each, in float64.
+        """Build a graph factor by factor.
 
-        Variables may differ in their numbers of states. Those that they lack get probability 0.
+        Args:
+            factors: pairs of a list of variables and a table with an axis for each of them.
+                Variables may differ in their numbers of states.
+
+        Returns:
+            The graph, in float64. The states that a variable lacks have probability 0.
 
         >>> FactorGraph.from_tables([([0], [1, 3]), ([0, 1], [[1, 0, 1], [0, 1, 1]])]).fields.shape
         torch.Size([2, 3])
@@ -103,10 +110,18 @@ class FactorGraph:
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The axes over which the fields or the factors hold several instances."""
         return self.fields.shape[:-2]
 
     def violations(self, assignment: Any) -> Tensor:
-        """How many factors and fields forbid these states, given as integers, (*batch, N)."""
+        """Count the factors and fields that forbid an assignment.
+
+        Args:
+            assignment: each variable's state as an integer, (*batch, N).
+
+        Returns:
+            The count, (*batch,). It is 0 for a solution.
+        """
         states = as_tensor("assignment", assignment).to(self.fields.device)
         n, q = self.fields.shape[-2:]
         is_whole = states.shape[-1:] == (n,) and (states == states.long()).all()
@@ -125,7 +140,14 @@ class FactorGraph:
         return count
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """The same graph on another device or in another precision, as by `Tensor.to`."""
+        """Move the graph to another device or precision.
+
+        Args:
+            args, kwargs: as for `Tensor.to`.
+
+        Returns:
+            A new graph, with the same factors.
+        """
         return dataclasses.replace(self, fields=self.fields.to(*args, **kwargs))
 
     @property

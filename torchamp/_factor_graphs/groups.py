@@ -37,9 +37,13 @@ class SparseBlockModel(_Groups):
     """Equal groups, whose nodes are joined with probability c_in / N within and c_out / N between.
 
     Args:
+        groups: how many there are.
         degree: the mean number of edges at a node.
         assortative: `noise` is c_out / c_in, or if this is False, c_in / c_out. Either way the
             groups vanish at 1, and above 1 they are of the other kind.
+
+    References:
+        Decelle, Krzakala, Moore and Zdeborová, Phys. Rev. E 84, 066106.
 
     >>> SparseBlockModel(groups=2, degree=3).affinities(noise=0.2).round(6).tolist()
     [[5.0, 1.0], [1.0, 5.0]]
@@ -56,7 +60,14 @@ class SparseBlockModel(_Groups):
         self.control_label = "$c_{out} / c_{in}$" if assortative else "$c_{in} / c_{out}$"
 
     def affinities(self, noise: float) -> np.ndarray:
-        """N times the probability of an edge, for each pair of groups."""
+        """Compute c_in and c_out, whose mean over all pairs of groups is the degree.
+
+        Args:
+            noise: their ratio.
+
+        Returns:
+            N times the probability of an edge, for each pair of groups, (q, q).
+        """
         noise = as_number("noise", noise, "[0, inf)", "It is a ratio of c_out and c_in.")
         weights = np.where(np.eye(self.groups, dtype=bool) == self.assortative, 1.0, noise)
         return self.degree * weights / weights.mean()
@@ -71,7 +82,16 @@ class SparseBlockModel(_Groups):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, FactorGraph]:
-        """Draw the groups, and a graph with exactly n * degree / 2 edges."""
+        """Draw the groups, and a graph with exactly n * degree / 2 edges.
+
+        Args:
+            n: the number of nodes.
+            noise: the ratio of c_out and c_in.
+            seed, batch, device, dtype: as in `GLM.sample`.
+
+        Returns:
+            The groups, one-hot, (*batch, N, q), and the graph.
+        """
         edges = round(as_count("n", n, self.groups) * self.degree / 2)
         draw = self._draw((n, 2 * edges), seed, batch, device, dtype)
         return self._planted(n, edges, self.affinities(noise) / self.degree, draw)
@@ -82,7 +102,14 @@ class SparseBlockModel(_Groups):
 
 
 class PlantedColouring(_Groups):
-    """Nodes get colours, and then alpha N edges join unlike ones. The mean degree is 2 alpha."""
+    """Nodes get colours, and then alpha N edges join unlike ones. The mean degree is 2 alpha.
+
+    Args:
+        colours: how many there are.
+
+    References:
+        Krzakala and Zdeborová, arXiv:0901.2130.
+    """
 
     def __init__(self, colours: int = 3) -> None:
         super().__init__()
@@ -98,7 +125,15 @@ class PlantedColouring(_Groups):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, FactorGraph]:
-        """Draw a colouring, and a graph that it fits."""
+        """Draw a colouring, and a graph that it fits.
+
+        Args:
+            n, alpha: the number of nodes, and of edges for each node.
+            seed, batch, device, dtype: as in `GLM.sample`.
+
+        Returns:
+            The colours, one-hot, (*batch, N, q), and the graph.
+        """
         edges = round(as_count("n", n, self.colours) * as_number("alpha", alpha, "[0, inf)"))
         draw, unlike = (
             self._draw((n, 2 * edges), seed, batch, device, dtype),

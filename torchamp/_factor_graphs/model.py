@@ -42,7 +42,7 @@ class GraphModel(Model):
 
     _states = 2
     _is_symmetric = False  # whether the data are blind to a permutation of the states
-    _has_false_mirror = False  # whether only the start is blind to flipping every bit
+    _has_false_mirror = False  # whether BP may head for the teacher with every bit flipped
     _usual_damping = 0.0
     _usual_start = "uniform"
     _stops_at_a_codeword = False

@@ -52,14 +52,22 @@ def adjacency_of(pairs: np.ndarray, n: int) -> Any:
 
 
 def bethe_hessian(network: Any, groups: int | None = None, *, seed: int = 0) -> Tensor:
-    """Spectral clustering that works down to BP's threshold. It gives one-hot groups.
+    """Spectral clustering that works down to BP's threshold.
 
     H(r) = (r^2 - 1) I - r A + D is the curvature of the Bethe free energy at the uniform point,
     where r^2 is the mean degree. H(r) and H(-r) are scaled to a unit diagonal, and k-means runs on
     the q lowest of their eigenvectors.
 
     Args:
-        network: the data of a block model or a colouring; or as in `BPCommunities`, with `groups`.
+        network: the data of a block model or a colouring; or as in `find_communities`.
+        groups: how many to find. The data of a model bring their own number.
+        seed: of the search for eigenvectors, and of k-means.
+
+    Returns:
+        Each node's group, one-hot, (*batch, N, q).
+
+    References:
+        Saade, Krzakala and Zdeborová, arXiv:1406.1880.
 
     >>> import torchamp as ta
     >>> model = ta.SparseBlockModel(groups=2, degree=8)
