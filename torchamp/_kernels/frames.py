@@ -28,6 +28,8 @@ from torchamp._kernels.packs import (
     unless_below,
 )
 
+_SUM_PRODUCT = (False, 1.0, 1.0)  # not min-sum, with no scale and no offset
+
 
 @helper
 def _read(array: Any, row: int, frames: Any, spare: Any) -> Any:
@@ -82,7 +84,7 @@ def _softened(bias: Any, scale: float, exp_offset: float, floor: Any, like: Any)
     return (one - odds) / (one + odds)
 
 
-@part
+@helper
 def _check_pass(code: Any, work: Any, numbers: Any, kept: Any, rule: Any, squares: Any) -> None:
     """`kept` is each frame's damping. In turn, each new message goes straight into its bit."""
     in_turn, is_min_sum, scale, exp_offset = rule
@@ -198,7 +200,10 @@ def _run(
     kept, squares = np.ones(WIDTH, numbers.dtype), np.empty(WIDTH, numbers.dtype)
     kept[: len(done)] = numbers[0]
     for _ in range(most):
-        _check_pass(code, work, numbers, kept, rule, squares)
+        if rule[1:] == _SUM_PRODUCT:  # as a constant, it takes the other rules out of the loop
+            _check_pass(code, work, numbers, kept, rule[:1] + _SUM_PRODUCT, squares)
+        else:
+            _check_pass(code, work, numbers, kept, rule, squares)
         _bit_pass(code, work, numbers)
         for lane in range(len(done)):
             if not done[lane]:
