@@ -24,17 +24,24 @@ _NOISES = {
 }
 _ROUNDING_OF_SHARES = 1e-3  # published degree distributions have as few as four digits
 # Kept outside the model, since an encoder is far larger than its code, and is not worth saving.
-_ENCODERS: weakref.WeakKeyDictionary["LDPC", binary_algebra.Echelon] = weakref.WeakKeyDictionary()
+_ENCODERS: weakref.WeakKeyDictionary["LDPC", binary_algebra.Solutions] = weakref.WeakKeyDictionary()
 
 
 class LDPC(GraphModel):
     """A random word that satisfies sparse parity checks, sent through a noisy channel.
+
+    With the parity-check matrix H::
+
+        P(x | y) ~ [H x = 0 mod 2] prod_i P(y_i | x_i)
 
     Args:
         variable_degrees, check_degrees: a degree; or for an irregular code, a dict from each degree
             to its share of the edges. For a code of your own, use `from_matrix`.
         channel: "erasure" or "flip", whose `noise` is a probability; or "gaussian", which sends
             bit 0 as +1 and bit 1 as -1, and whose `noise` is a variance.
+
+    References:
+        Richardson and Urbanke, IEEE Trans. Inf. Theory 47, 599.
 
     >>> LDPC(3, 6).rate
     0.5
@@ -62,9 +69,13 @@ class LDPC(GraphModel):
 
     @classmethod
     def from_matrix(cls, matrix: Any, channel: str = "gaussian") -> Self:
-        """The code with this parity-check matrix, dense or sparse, with a row for each check.
+        """Build one code. Its theory is that of random codes with the same degrees.
 
-        Its theory is that of random codes with the same degrees.
+        Args:
+            matrix: H, dense or sparse, with a row for each check. Its rank need not be full.
+
+        Returns:
+            The code, which can also `encode`.
 
         >>> hamming = [[1, 1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 1, 0], [0, 1, 1, 1, 0, 0, 1]]
         >>> LDPC.from_matrix(hamming).encode([1, 0, 1, 1]).tolist()
@@ -117,10 +128,18 @@ class LDPC(GraphModel):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, FactorGraph]:
-        """Send a random word. A batch holds frames of one code; a given code needs no `n`.
+        """Send a random word. A batch holds frames of one code.
 
         Without an encoder the word is any word, and each check is told its sum. On these channels
         that gives the same errors as a random codeword.
+
+        Args:
+            n: the number of bits, or None for a given code.
+            noise: the channel's probability or variance.
+            seed, batch, device, dtype: as in `GLM.sample`.
+
+        Returns:
+            The word, one-hot, (*batch, N, 2), and the data for decoding it.
         """
         noise, n = self._as_noise(noise), as_count("n", self._length if n is None else n, 2)
         if self._length not in (None, n):
@@ -145,7 +164,14 @@ class LDPC(GraphModel):
         return self._one_hot(word, draw), FactorGraph(fields, factors)
 
     def encode(self, message: Any) -> Tensor:
-        """The codeword, (*batch, N), whose `message_bits` are these."""
+        """Complete a message to the word x with H x = 0 mod 2.
+
+        Args:
+            message: zeros and ones, (*batch, K), which go in the places `message_bits`.
+
+        Returns:
+            The codeword, (*batch, N).
+        """
         n, encoder = self._given()[1], self._encoder()
         if encoder is None:
             raise ValueError(
@@ -155,16 +181,23 @@ class LDPC(GraphModel):
         message = as_tensor("message", message)
         if message.shape[-1:] != encoder.free.shape or ((message != 0) & (message != 1)).any():
             raise ValueError(f"message must end in an axis of {len(encoder.free)} zeros and ones.")
-        bits = message.cpu().numpy().astype(np.float32)  # whose sums are exact, and use BLAS
-        word = np.empty((*bits.shape[:-1], n), np.int64)
-        word[..., encoder.free] = bits
-        word[..., encoder.pivots] = (bits @ encoder.coefficients.T).astype(np.int64) & 1
-        return torch.from_numpy(word).to(message.device)
+        words = encoder.completed(message.reshape(-1, len(encoder.free)).cpu().numpy())
+        return (
+            torch.from_numpy(words.astype(np.int64, "C"))
+            .view(*message.shape[:-1], n)
+            .to(message.device)
+        )
 
     def received(self, values: Any, noise: float) -> FactorGraph:
-        """The data for decoding what came out of the channel, (*batch, N).
+        """Turn what came out of the channel into data for decoding.
 
-        That is bits, with NaN for an erasure; or for the Gaussian channel, real numbers.
+        Args:
+            values: (*batch, N). Bits, with NaN for an erasure; or for the Gaussian channel, real
+                numbers.
+            noise: the channel's probability or variance.
+
+        Returns:
+            The code's checks, with the fields ln P(bit | its value).
         """
         (checks, n), noise = self._given(), self._as_noise(noise)
         values = as_tensor("values", values)
@@ -219,19 +252,19 @@ class LDPC(GraphModel):
             raise TypeError(f"{self} is an ensemble. For one code, use LDPC.from_matrix.")
         return self._checks, self._length
 
-    def _encoder(self) -> binary_algebra.Echelon | None:
+    def _encoder(self) -> binary_algebra.Solutions | None:
         if self._checks is None or self._length is None:
             return None
         if not binary_algebra.is_affordable(sum(map(len, self._checks)), self._length):
             return None
         if self not in _ENCODERS:
-            found = binary_algebra.echelon(incidence(self._checks, self._length))
+            found = binary_algebra.solutions(incidence(self._checks, self._length))
             if not len(found.free):
                 raise ValueError(
                     "Only the zero word satisfies these checks. Is the matrix transposed? It needs "
                     "a row for each check."
                 )
-            _ENCODERS[self] = found._replace(coefficients=found.coefficients.astype(np.float32))
+            _ENCODERS[self] = found
         return _ENCODERS[self]
 
 
