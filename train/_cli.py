@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,8 +29,8 @@ class Precision(enum.StrEnum):
     float64 = "float64"
 
 
-def _model_option(text: str) -> typer.models.OptionInfo:
-    return typer.Option(help=text, rich_help_panel="Model", show_default=False)
+def _model_option(text: str, most: int | None = None) -> typer.models.OptionInfo:
+    return typer.Option(max=most, help=text, rich_help_panel="Model", show_default=False)
 
 
 Model = Annotated[
@@ -50,32 +51,38 @@ Flip = Annotated[float | None, _model_option("Probability that a label is flippe
 Width = Annotated[float | None, _model_option("Half-width of the door.")]
 Units = Annotated[
     int | None,
-    _model_option("Hidden units, classes, rank, groups or colours; or bits in a constraint."),
+    _model_option(
+        "Hidden units, classes, rank, groups or colours; or bits in a constraint.", 10**3
+    ),
 ]
-Order = Annotated[int | None, _model_option("The order of the spiked tensor.")]
+Order = Annotated[int | None, _model_option("The order of the spiked tensor.", 10**3)]
 Aspect = Annotated[float | None, _model_option("Rows for each column of a rectangular matrix.")]
-Degree = Annotated[float | None, _model_option("Of a node in a sparse graph, or a bit in a code.")]
+Degree = Annotated[
+    float | None, _model_option("Of a node in a sparse graph, or a bit in a code.", 10**4)
+]
 
-Size = Annotated[int | None, typer.Option(min=2, help="Input dimension.")]
+Size = Annotated[int | None, typer.Option(min=2, max=10**9, help="Input dimension.")]
 Alphas = Annotated[
     str | None,
     typer.Option(
         help="Samples per weight, such as 1,1.2,1.6. By default they span the thresholds."
     ),
 ]
-Seeds = Annotated[int | None, typer.Option(min=1, help="Instances at each alpha.")]
+Seeds = Annotated[int | None, typer.Option(min=1, max=10**5, help="Instances at each alpha.")]
 Device = Annotated[str, typer.Option(help="Such as cpu or cuda; auto takes a GPU if there is one.")]
 Dtype = Annotated[Precision, typer.Option(help="Precision of the runs.")]
 Damping = Annotated[float | None, typer.Option(help="AMP's damping. By default it adapts.")]
-MaxSteps = Annotated[int | None, typer.Option(min=1, help="The most steps in each run of AMP.")]
+MaxSteps = Annotated[
+    int | None, typer.Option(min=1, max=10**8, help="The most steps in each run of AMP.")
+]
 Tol = Annotated[
     float | None, typer.Option(min=0, help="AMP stops once a step moves it by less than this.")
 ]
 Out = Annotated[Path | None, typer.Option(help="The folder for results. By default one in runs/.")]
 
 
-def _learner_option(text: str) -> typer.models.OptionInfo:
-    return typer.Option(help=text, rich_help_panel="Learners")
+def _learner_option(text: str, most: int | None = None) -> typer.models.OptionInfo:
+    return typer.Option(max=most, help=text, rich_help_panel="Learners")
 
 
 def _options(**types: Any) -> list[inspect.Parameter]:
@@ -113,6 +120,13 @@ _SWEEP = _options(
     out=Out,
 )
 _LISTS = ("alphas", "noises", "lrs", "weight_decays")
+_LONGEST_LIST = 10_000
+# How torch, C++, the loader and the system say that memory has run out.
+_NO_MEMORY = re.compile(
+    "allocate memory|enough memory|out of memory|bad_alloc|failed to map segment|start new thread",
+    re.IGNORECASE,
+)
+_MISTAKES = (ArithmeticError, MemoryError, NotImplementedError, OSError, TypeError, ValueError)
 
 
 def _command(shared: list[inspect.Parameter]) -> Callable[[Callable[..., None]], Any]:
@@ -207,16 +221,21 @@ _LEARNERS = _options(
     learner=Annotated[
         list[str] | None, _learner_option("Your own, as file.py:function. Repeat for more.")
     ],
-    student_k=Annotated[int | None, _learner_option("The student's hidden units.")],
+    student_k=Annotated[int | None, _learner_option("The student's hidden units.", 10**5)],
     loss=Annotated[str | None, _learner_option("likelihood, logistic, hinge or square.")],
     optimizer=(Annotated[str, _learner_option("sgd, momentum or adam.")], "sgd"),
-    epochs=(Annotated[int, _learner_option("Passes over the data. 1 is online learning.")], 200),
-    batch_size=Annotated[int | None, _learner_option("Samples in each update; by default n / 2.")],
+    epochs=(
+        Annotated[int, _learner_option("Passes over the data. 1 is online learning.", 10**8)],
+        200,
+    ),
+    batch_size=Annotated[
+        int | None, _learner_option("Samples in each update; by default n / 2.", 10**9)
+    ],
     lrs=Annotated[str | None, _learner_option("Learning rates to try, as in 0.1,1,10.")],
     weight_decays=Annotated[str | None, _learner_option("Weight decays to try, as in 0,0.1,1.")],
-    depth=(Annotated[int, _learner_option("Layers of unrolled AMP.")], 20),
+    depth=(Annotated[int, _learner_option("Layers of unrolled AMP.", 10**4)], 20),
     unrolled_steps=Annotated[
-        int | None, _learner_option("Updates in training unrolled AMP; by default 5.")
+        int | None, _learner_option("Updates in training unrolled AMP; by default 5.", 10**7)
     ],
 )
 
@@ -252,22 +271,31 @@ def _numbers(name: str, text: str | None) -> list[float] | None:
         values = [float(part) for part in text.split(",") if part.strip()]
     except ValueError:
         values = []
+    option = "--" + name.replace("_", "-")
     if not values or not all(0 <= value < float("inf") for value in values):
-        option = "--" + name.replace("_", "-")
         raise ValueError(f"{option} takes positive numbers, such as 1,1.2,1.6; got '{text}'.")
+    if len(values) > _LONGEST_LIST:
+        raise ValueError(f"{option} takes up to {_LONGEST_LIST:,} numbers; got {len(values):,}.")
     return values
 
 
 def main() -> None:
     try:
         app(prog_name="torchamp")
-    except (
-        ArithmeticError,
-        MemoryError,
-        NotImplementedError,
-        OSError,
-        TypeError,
-        ValueError,
-    ) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except Exception as error:
+        if _is_out_of_memory(error):
+            message = "Ran out of memory. Try a smaller problem, or raise any limit on memory."
+        elif isinstance(error, _MISTAKES):
+            message = str(error)
+        else:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Our own checks raise a plain MemoryError, whose message already names the remedy."""
+    if isinstance(error, MemoryError):
+        return type(error) is not MemoryError or not error.args or "bad_alloc" in str(error)
+    is_native = isinstance(error, ImportError | OSError | RuntimeError)
+    return is_native and bool(_NO_MEMORY.search(str(error)))

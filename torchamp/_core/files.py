@@ -1,6 +1,7 @@
 """Reading a user's file however it was packed or encoded, and writing one whole or not at all."""
 
 import contextlib
+import io
 import lzma
 import os
 import re
@@ -19,10 +20,11 @@ TEXT_BYTES = 2**29  # unpacked. In memory, text takes many times its size on dis
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _DETECTED = (*_UNICODE, "cp1252", "latin-1")
 _END_OF_FILE = "\x1a"  # from DOS
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _GZIP = b"\x1f\x8b"
 _BLOCK_BYTES = 2**20
 # The last is zipfile's, for a password or an unknown method.
-DAMAGE = (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, RuntimeError)
+_DAMAGE = (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, RuntimeError)
 
 # A scheduler's request to stop, and a closed terminal. By default they end Python on the spot.
 _STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -38,21 +40,32 @@ def read_bytes(path: Path, limit: int) -> bytes:
     from fsspec.compression import compr
     from fsspec.utils import infer_compression
 
+    if path.suffix.lower() in _WORKBOOKS:
+        raise ValueError(f"{path} is a workbook. Save its sheet as CSV, and pass that.")
     # fsspec gets the open file, since it would take a name with "://" or "::" for a URL.
-    with path.open("rb") as file:
+    with path.open("rb") as file, naming_damage(path):
         # Browsers unpack a .gz and keep its name, and a pipe has no name.
         is_gzip = file.peek().startswith(_GZIP)
         packing = "gzip" if is_gzip else infer_compression(path.name.lower().removesuffix(".gz"))
-        try:
-            member = {"filename": _only_member(path)} if packing == "zip" else {}
-            unpacked, raw = compr[packing](file, mode="rb", **member), bytearray()
-            while len(raw) <= limit and (block := unpacked.read(_BLOCK_BYTES)):
-                raw += block
-        except DAMAGE as error:
-            raise ValueError(f"{path} is damaged or incomplete ({error}). Save it again.") from None
-    if len(raw) > limit:
+        member = {"filename": _only_member(path)} if packing == "zip" else {}
+        unpacked, raw = compr[packing](file, mode="rb", **member), io.BytesIO()
+        while block := unpacked.read(_BLOCK_BYTES):
+            raw.write(block)
+            check_size(path, raw.tell(), limit)
+    return raw.getvalue()
+
+
+def check_size(path: Path, size: int, limit: int) -> None:
+    if size > limit:
         raise ValueError(f"{path} is too large: the limit is {limit // 2**20} MiB, unpacked.")
-    return bytes(raw)
+
+
+@contextlib.contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is damaged or incomplete ({error}). Save it again.") from None
 
 
 def _only_member(path: Path) -> str:

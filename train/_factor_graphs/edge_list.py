@@ -1,9 +1,7 @@
-"""A network as people save one: two names on each line, perhaps with a header and more columns."""
+"""From a user's file to a network, with a sentence on what was read and what was not."""
 
-import collections
-import csv
+import itertools
 import re
-import sys
 import unicodedata
 from pathlib import Path
 from typing import Any
@@ -11,128 +9,123 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from train._tables.cell_text import is_number, shown
-from train._tables.text_files import text_lines
-from train._tables.user_files import read_unpacked
+from torchamp._core.files import read_lines
+from train._factor_graphs.edge_columns import Ends, below_header, find_ends, whole_number
+from train._factor_graphs.edge_rows import EdgeFile, named_ends, one_edge_a_line, split_lines
+from train._factor_graphs.network_formats import Network, read_format, two_sided
+from train._tables.cell_text import NO_CATEGORY, counted, is_number, listed, say, shown
 
-_DELIMITERS = "\t;,|"  # names hold the later ones more often
-_COMMENTS = ("#", "%")
-_ATTRIBUTES = re.compile(r"\s\{.*\}$")  # as NetworkX writes them after an edge
-_ENDS = (
-    ("source", "target"),
-    ("from", "to"),
-    ("node1", "node2"),
-    ("src", "dst"),
-    ("fromnodeid", "tonodeid"),
-)
-_MOST_TITLE_ROWS = 20
-
-Rows = dict[int, list[str]]  # by the numbers of their lines
+_WIDEST_SMALL_LIST = 4  # with more columns and no more rows, a file is something else
+_EXACT_DIGITS = 15  # of a float
+_MOSTLY = 0.9
 
 
-def read_edge_list(path: Path, header: bool | None, encoding: str | None) -> tuple[list[str], Any]:
+def read_edge_list(
+    path: Path,
+    header: bool | None = None,
+    encoding: str | None = None,
+    *,
+    columns: Ends | None = None,
+    comments: bool | None = None,
+    bipartite: bool | None = None,
+) -> tuple[list[str], Any]:
     """The nodes, sorted so that the order of the lines does not matter, and their adjacency."""
-    rows, is_spaced = _rows(path, text_lines(path, read_unpacked(path), encoding))
-    rows, ends = _below_header(path, rows, header)
-    if not rows:
+    lines, skipped = read_lines(path, encoding), []
+    if (network := read_format(path, lines)) is None:
+        file = split_lines(path, lines := one_edge_a_line(lines), comments)
+        body, titles = below_header(file if columns else _without_empty_columns(file), header)
+        edges = _edges(body, titles, columns)
+        kept = body.rows.keys()
+        skipped = [n for n, line in enumerate(lines, 1) if n not in kept and line.strip()]
+        if bipartite is None:
+            bipartite = any(re.match(r"%\s*bip\b", lines[n - 1]) for n in skipped)  # from KONECT
+            _mention_two_kinds(titles, edges)
+        network = two_sided(edges) if bipartite else Network(edges, [])
+    if not network.edges:
         raise ValueError(f"{path} has no edges. Each line needs the names of two nodes.")
-    width = collections.Counter(map(len, rows.values())).most_common(1)[0][0]
-    for number, row in rows.items():
-        if len(row) <= max(ends) or not all(row[end] for end in ends):
-            raise _fault(path, number, row, "an edge needs the names of two nodes")
-        if len(row) > width or (is_spaced and not all(map(is_number, row[max(ends) + 1 :]))):
-            raise _fault(
-                path, number, row, "there are too many names. Quote a name in several parts"
-            )
-    if width > len(ends):
-        print(
-            f"Columns {ends[0] + 1} and {ends[1] + 1} are the edges; no other is used.",
-            file=sys.stderr,
-        )
-    listed = [unicodedata.normalize("NFC", row[end]) for row in rows.values() for end in ends]
-    names = sorted(set(listed), key=lambda name: (len(name) if name.isdigit() else np.inf, name))
-    _mention_lookalikes(names)
+
+    names = sorted(
+        {*network.nodes, *itertools.chain(*network.edges)},
+        key=lambda name: (len(name) if name.isdigit() else np.inf, name),
+    )
     places = {name: place for place, name in enumerate(names)}
-    pairs = np.array([places[name] for name in listed]).reshape(-1, 2).T
-    return names, scipy.sparse.coo_array((np.ones(len(rows)), tuple(pairs)), (len(names),) * 2)
+    pairs = np.sort([(places[one], places[other]) for one, other in network.edges])
+    pairs = np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
+    rest = len(network.edges) - len(pairs)
+    say(
+        f"Read {counted(len(names), 'node')} and {counted(len(pairs), 'edge')}"
+        + f", beside {counted(rest, 'repeated edge')} or loop{'s' * (rest > 1)}" * bool(rest)
+        + f". Skipped {_spans(skipped)}."
+    )
+    _mention_odd_names(names)
+    return names, scipy.sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(names),) * 2)
 
 
-def _mention_lookalikes(names: list[str]) -> None:
-    """They stay apart, since names such as "Co" and "CO" may differ on purpose."""
+def _without_empty_columns(file: EdgeFile) -> EdgeFile:
+    if any("" in row for row in file.rows.values()):
+        used = sorted({j for row in file.rows.values() for j, cell in enumerate(row) if cell})
+        for row in file.rows.values():
+            row[:] = [row[j] for j in used if j < len(row)]
+    return file
+
+
+def _edges(body: EdgeFile, header: list[str], columns: Ends | None) -> list[tuple[str, str]]:
+    if not body.rows:
+        return []
+    ends, width = columns or find_ends(body, header), max(body.width, len(header))
+    if not (columns or named_ends(header)) and len(body.rows) <= width + 1 > _WIDEST_SMALL_LIST + 1:
+        cause = "this is a row of a matrix, or not one edge. Save an edge on each line, or pass "
+        raise body.refuse(next(iter(body.rows)), f"{cause}--columns 1,2")
+    spellings = {*body.column(ends[0]), *body.column(ends[1])}
+    # Among numbers, NA is a missing end. Among words it may be a name.
+    absent = NO_CATEGORY if all(map(is_number, spellings - NO_CATEGORY)) else {""}
+    for number, row in body.rows.items():
+        if len(row) <= max(ends) or row[ends[0]] in absent or row[ends[1]] in absent:
+            raise body.refuse(number, "an edge needs the names of two nodes")
+        has_words = body.separator == " " and not all(map(is_number, row[max(ends) + 1 :]))
+        if not columns and (len(row) > width or (has_words and len(header) < width)):
+            cause = "there are too many names. Quote a name in several parts, or pass --columns"
+            raise body.refuse(number, cause)
+    if width > len(ends):
+        say(f"Columns {ends[0] + 1} and {ends[1] + 1} are the edges; no other is used.")
+    if tags := sum(row[0][:1] in ("#", "%") for row in body.rows.values()):
+        say(f"Read {counted(tags, 'line')} that start with # or % as edges, and not as comments.")
+
+    names = {name: unicodedata.normalize("NFC", whole_number(name)) for name in spellings}
+    if any(is_number(name) and not name.lstrip("-").isdigit() for name in names.values()):
+        names = {name: unicodedata.normalize("NFC", name) for name in names}  # 1.0 beside 1.1
+    for name, plain in names.items():
+        if name != plain and plain.isdigit() and len(plain) > _EXACT_DIGITS:
+            number = next(n for n, row in body.rows.items() if name in row)
+            raise body.refuse(number, "as a float, this name has lost digits. Save names as text")
+    return [(names[row[ends[0]]], names[row[ends[1]]]) for row in body.rows.values()]
+
+
+def _spans(numbers: list[int]) -> str:
+    """Such as "lines 1-3, 7"."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in groups]
+    spans = listed([f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs])
+    return f"{counted(len(numbers), 'line')}: {spans}" if numbers else "no line"
+
+
+def _mention_two_kinds(header: list[str], edges: list[tuple[str, str]]) -> None:
+    """Columns such as "user" and "film" may each count from 1."""
+    if len(header) > 1 and all(map(str.isidentifier, header[:2])) and not named_ends(header):
+        others = {other for _, other in edges}
+        if shared := next((one for one, _ in edges if one.isdigit() and one in others), None):
+            say(f"Took {shown(shared)} for one node in both columns. If not, pass --bipartite.")
+
+
+def _mention_odd_names(names: list[str]) -> None:
+    """They stay as they are, since names such as "Co" and "CO" may differ on purpose."""
+    words = [name for name in names if not name.isdigit()]
+    if 0 < len(words) < (1 - _MOSTLY) * len(names):
+        say(f"Most names are numbers, but '{shown(words[0])}' is a node too.")
     first_spelling: dict[str, str] = {}
-    for name in names:
+    for name in words:
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (other := first_spelling.setdefault(plain, name)) != name:
             pair = f"'{shown(other)}' and '{shown(name)}'"
-            print(f"{pair} are two nodes. If they are one, spell it one way.", file=sys.stderr)
+            say(f"{pair} are two nodes. If they are one, spell it one way.")
             return
-
-
-def _rows(path: Path, lines: list[str]) -> tuple[Rows, bool]:
-    """The cells of each line that has any, and whether only spaces part them."""
-    if lines[0].startswith("%%MatrixMarket"):
-        raise ValueError(f"{path} is a matrix. Pass scipy.io.mmread of it to BPCommunities.")
-    texts = {number: _ATTRIBUTES.sub("", line.rstrip()) for number, line in enumerate(lines, 1)}
-    texts = {n: text for n, text in texts.items() if text and not text.startswith("sep=")}
-    plain = [re.sub('"[^"]*"', "", t) for t in texts.values() if not t.startswith(_COMMENTS)]
-    usual = [mark for mark in _DELIMITERS if 2 * sum(mark in text for text in plain) > len(plain)]
-    delimiter, rows = usual[0] if usual else " ", {}
-    for number, text in texts.items():
-        if re.match(r"\s*[#%]+(\s|$)", text):
-            continue
-        is_spaced = delimiter == " " or (delimiter == "\t" and "\t" not in text)
-        if is_spaced:
-            text = re.sub(r"\s+#\s.*", "", text).replace("\t", " ").strip()
-        try:
-            cells = next(
-                csv.reader(
-                    [text],
-                    delimiter=" " if is_spaced else delimiter,
-                    skipinitialspace=True,
-                    strict=True,
-                )
-            )
-        except csv.Error:
-            raise _fault(
-                path, number, [text], "a quote is not closed, or a name is too long"
-            ) from None
-        rows[number] = row = [cell.strip() for cell in cells]
-        if text.startswith(_COMMENTS):
-            if len(row) == 2 and _named_ends(row) is None:
-                remedy = "Put a space after a comment's mark, or quote a name that starts with one"
-                raise _fault(path, number, row, f"this may be an edge or a comment. {remedy}")
-            row.clear()
-    rows = {number: row for number, row in rows.items() if any(row)}
-    used = sorted({j for row in rows.values() for j, cell in enumerate(row) if cell})
-    return {n: [row[j] for j in used if j < len(row)] for n, row in rows.items()}, delimiter == " "
-
-
-def _below_header(path: Path, rows: Rows, header: bool | None) -> tuple[Rows, tuple[int, int]]:
-    """The rows of edges, and the two columns that hold their ends."""
-    if header is False or not rows:
-        return rows, (0, 1)
-    for number in list(rows)[:_MOST_TITLE_ROWS]:
-        if ends := _named_ends(rows[number]):
-            return {n: row for n, row in rows.items() if n > number and row != rows[number]}, ends
-    (number, first), *others = rows.items()
-    names = {cell for _, row in others for cell in row[:2]}
-    if header is None:
-        if len(first) < 2 or names & set(first[:2]) or any(map(is_number, first)):
-            return rows, (0, 1)
-        if not all(map(is_number, names)):
-            cause = "this may be a header or a lone edge. Pass --header or --no-header"
-            raise _fault(path, number, first, cause)
-    # pandas and R write the rows' labels first, under an empty name.
-    return dict(others), (0, 1) if first[0] else (1, 2)
-
-
-def _named_ends(row: list[str]) -> tuple[int, int] | None:
-    keys = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
-    pairs = (
-        (keys.index(one), keys.index(other)) for one, other in _ENDS if {one, other} <= {*keys}
-    )
-    return next(pairs, None)
-
-
-def _fault(path: Path, number: int, row: list[str], cause: str) -> ValueError:
-    return ValueError(f"{path}, line {number}, '{shown(' '.join(row))}': {cause}.")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import unicodedata
 
 MARKS = ".,"  # for decimals
@@ -10,7 +11,7 @@ MARKS = ".,"  # for decimals
 NO_CATEGORY = frozenset({"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>"})
 _NO_NUMBER = {*map(str.casefold, NO_CATEGORY), "none", "-", "--", "\u2013", "\u2014", "."}
 _TRUTH = {"true": "1", "false": "0"}
-_SHOWN_CHARACTERS = 60
+_SHOWN_CHARACTERS, _LISTED = 60, 5
 
 _GROUPING = {mark: rf"[{other}'\u2019\s]" for mark, other in zip(MARKS, MARKS[::-1], strict=True)}
 _NUMBER = {
@@ -50,11 +51,11 @@ def unit_of(cell: str) -> str | None:
     return match[1].strip() if match else None
 
 
-def shown(cell: object) -> str:
+def shown(cell: object, length: int = _SHOWN_CHARACTERS) -> str:
     """Short, on one line, and with nothing that a terminal would obey."""
     text = str(cell)
-    start = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_SHOWN_CHARACTERS])
-    return start + "..." * (len(text) > _SHOWN_CHARACTERS)
+    start = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:length])
+    return start + "..." * (len(text) > length)
 
 
 def for_spreadsheet(cell: object) -> str:
@@ -65,3 +66,12 @@ def for_spreadsheet(cell: object) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: list[str]) -> str:
+    return ", ".join(items[:_LISTED]) + ", ..." * (len(items) > _LISTED)
+
+
+def say(notice: str) -> None:
+    """Notices go to standard error, since standard output may be a CSV file."""
+    print(notice, file=sys.stderr)

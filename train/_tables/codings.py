@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Coding:
     categories: list[str] | None = None
     means: list[float] | None = None  # of its features in training. Format 1 does not have them
     variance: float = 0.0  # of a number in training
+    symbol: str | None = None  # on all its numbers in training, such as "%" or "". From format 3 on
 
     @property
     def width(self) -> int:
@@ -48,6 +50,10 @@ class Coding:
             block[is_unknown] = np.asarray(self.means)
         return block
 
+    def gaps(self, column: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
+        """Which of `features` are unknown in a missing cell: all but its own indicator."""
+        return is_missing[:, None] & (column[:, None] != np.arange(1, self.width + 1))
+
     def effect_variance(self, weights: np.ndarray, deviations: np.ndarray) -> float:
         """Of weights . features, over the training set: what is lost by not knowing a cell."""
         squares = weights**2 + deviations**2
@@ -57,12 +63,19 @@ class Coding:
         return float(shares @ squares - (shares @ weights) ** 2)
 
 
-def code_numbers(values: np.ndarray) -> Coding:
-    return Coding(means=[float(np.nanmean(values))], variance=float(np.nanvar(values)))
+def spans(codings: Iterable[Coding]) -> list[slice]:
+    """Where each column's features lie among all."""
+    ends = itertools.accumulate((coding.width for coding in codings), initial=0)
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+
+def code_numbers(values: np.ndarray, symbol: str) -> Coding:
+    mean, variance = float(np.nanmean(values)), float(np.nanvar(values))
+    return Coding(means=[mean], variance=variance, symbol=symbol)
 
 
 def code_categories(cells: Sequence[str]) -> Coding:
-    """The commonest category is the baseline. Each takes its commonest spelling."""
+    """The commonest true category is the baseline. Each takes its commonest spelling."""
     ranked = sorted(collections.Counter(cells).items(), key=lambda pair: (-pair[1], pair[0]))
     spellings: dict[str, str] = {}
     totals: collections.Counter[str] = collections.Counter()
@@ -71,6 +84,8 @@ def code_categories(cells: Sequence[str]) -> Coding:
     if len(totals.keys() - {MISSING}) == 1:  # letter case is all that varies, as in AA, Aa and aa
         totals = collections.Counter(dict(ranked))
     categories = sorted(totals, key=lambda category: (-totals[category], _key(category), category))
+    if categories[0] == MISSING:
+        categories[:2] = categories[1::-1]
     return Coding(categories=categories, means=[totals[c] / len(cells) for c in categories[1:]])
 
 

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,14 @@ import numpy as np
 import pandas as pd
 
 from train._tables import model_file
-from train._tables.cell_text import shown
-from train._tables.training_set import training_set
+from train._tables.cell_text import counted, shown
+from train._tables.codings import spans
+from train._tables.imputation import JointModel, impute, joint_features, pooled
+from train._tables.training_set import TrainingSet, training_set
 from train._tables.user_files import read_table
 
 _SHOWN = 10  # weights
+_BY_THE_MEAN = "with its mean, since the rows are too few, or the columns too many, for more"
 
 
 def fit(
@@ -32,41 +35,83 @@ def fit(
 ) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows redirects in a code page that lacks Δ
         sys.stdout.reconfigure(errors="backslashreplace")
-    model_file.check_destination(out)
-    table = read_table(file, [target, *ignore, *categorical], header=header, **reading)
-    target = table.find(target)
-    left_out = {target, *map(table.find, ignore)}
-    columns = [name for name in table.cells.columns if name not in left_out]
-    if not columns or len(table.cells) < 2:
-        raise ValueError(
-            f"A fit needs two rows and a column beside '{shown(target)}', and {file} has "
-            f"{len(table.cells)} and {len(columns)}."
+    with model_file.claimed(out):
+        table = read_table(file, [target, *ignore, *categorical], header=header, **reading)
+        target = table.find(target)
+        left_out = {target, *map(table.find, ignore)}
+        columns = [name for name in table.cells.columns if name not in left_out]
+        if not columns or len(table.cells) < 2:
+            raise ValueError(
+                f"A fit needs two rows and a column beside '{shown(target)}', and {file} has "
+                f"{len(table.cells)} and {len(columns)}."
+            )
+        named = [table.find(name) for name in categorical]
+        data = training_set(table, columns, target, task=task, categorical=named, missing=missing)
+        joint, draws = _imputed(data)
+        if notes := [*data.notes, *_notes_on_gaps(data, joint, len(draws))]:
+            print(*notes, sep="\n", end="\n\n", flush=True)
+        posterior, offsets = _posterior(data, joint, draws, prior)
+        fitted = model_file.Fitted(
+            features=list(data.codings),
+            codings=list(data.codings.values()),
+            target=target,
+            labels=data.labels,
+            missing=missing,
+            headerless_columns=None if table.has_header else table.cells.shape[1],
+            decimal=data.decimal,
+            posterior=posterior,
+            joint=joint,
+            offsets=offsets,
         )
-    categorical = [table.find(name) for name in categorical]
-    data = training_set(table, columns, target, task=task, categorical=categorical, missing=missing)
-    if data.notes:
-        print(*data.notes, sep="\n", end="\n\n", flush=True)
-    posterior: Any
-    if len(data.labels or ()) > 2:
-        posterior = model_file.classify(data.X, data.y, prior=prior)
-    else:
-        posterior = model_file.regress(data.X, data.y, is_binary=bool(data.labels), prior=prior)
-    if posterior.status != "CONVERGED":
+        earlier = fitted.save(out)
+    print(f"{_summary(fitted, len(data.y))}\n\nWrote {out}")
+    if earlier:
+        print(f"The model that was there is now {earlier}")
+
+
+def _imputed(data: TrainingSet) -> tuple[JointModel, list[np.ndarray]]:
+    """Even with no gaps here, `predict` may need the joint model."""
+    is_class = data.y[:, None] == np.unique(data.y)[1:] if data.labels else None
+    targets = data.y[:, None] if is_class is None else is_class.astype(float)
+    columns = spans(data.codings.values())
+    has_categories = [
+        c.categories is not None for c in data.codings.values() for _ in range(c.width)
+    ]
+    places = joint_features(data.X, data.gaps, targets, columns)
+    return impute(data.X, data.gaps, targets, places, data.gaps.any(0) & has_categories)
+
+
+def _notes_on_gaps(data: TrainingSet, joint: JointModel, draws: int) -> Iterator[str]:
+    for (name, coding), own in zip(data.codings.items(), spans(data.codings.values()), strict=True):
+        if coding.categories is None and (count := int(data.gaps[:, own].sum())):
+            way = "from the other columns" if own.start in joint.places else _BY_THE_MEAN
+            yield f"Filled {counted(count, 'missing cell')} of '{shown(name)}' {way}."
+    if draws:
+        yield f"The fit pools {draws} draws of the missing cells, so its std includes their doubt."
+
+
+def _posterior(
+    data: TrainingSet, joint: JointModel, draws: list[np.ndarray], prior: str
+) -> tuple[Any, np.ndarray | None]:
+    def fit_once() -> Any:
+        if len(data.labels or ()) > 2:
+            return model_file.classify(data.X, data.y, prior=prior)
+        return model_file.regress(data.X, data.y, is_binary=bool(data.labels), prior=prior)
+
+    fits = [] if draws else [fit_once()]
+    rows, at = np.nonzero(data.gaps[:, joint.places])
+    for draw in draws:
+        data.X[rows, joint.places[at]] = draw
+        fits.append(fit_once())
+    failed = [fit for fit in fits if fit.status != "CONVERGED"]
+    if 2 * len(failed) >= len(fits):
         raise ArithmeticError(
-            f"{posterior.method} ended with status {posterior.status}, so nothing was written. Try "
+            f"{failed[0].method} ended with status {failed[0].status}, so nothing was written. Try "
             "--prior gaussian, and look for extreme values in the features."
         )
-    fitted = model_file.Fitted(
-        features=list(data.codings),
-        codings=list(data.codings.values()),
-        target=target,
-        labels=data.labels,
-        missing=missing,
-        headerless_columns=None if table.has_header else table.cells.shape[1],
-        posterior=posterior,
-    )
-    fitted.save(out)
-    print(f"{_summary(fitted, len(data.y))}\n\nWrote {out}")
+    if failed:
+        print(f"Left out {counted(len(failed), 'draw')} whose fit did not converge.\n")
+    return pooled([fit for fit in fits if fit.status == "CONVERGED"]) if draws else (fits[0], None)
 
 
 def _summary(fitted: model_file.Fitted, rows: int) -> str:

@@ -13,9 +13,11 @@ import torch
 
 from torchamp.channels import Logistic
 from train._tables import limits, model_file
-from train._tables.cell_text import counted, for_spreadsheet, shown
-from train._tables.codings import MISSING, UNKNOWN, as_categories
+from train._tables.cell_text import counted, for_spreadsheet, say, shown
+from train._tables.codings import MISSING, UNKNOWN, as_categories, spans
+from train._tables.imputation import variance_between
 from train._tables.model_file import Fitted
+from train._tables.units import in_fitted_units
 from train._tables.user_files import read_table
 from train._tables.user_table import UserTable
 
@@ -33,6 +35,8 @@ def predict(
     if header is None:
         header = fitted.headerless_columns is None
     table = _aligned(read_table(file, [*fitted.features, *keep], header=header, **reading), fitted)
+    if fitted.decimal == ",":  # then 1.234 may be a thousand here too
+        table = dataclasses.replace(table, usual_decimal=None)
     copied = [(n, list(map(for_spreadsheet, table.text(n)))) for n in map(table.find, keep)]
     X, doubt, is_dropped = _features(table, fitted, missing or fitted.missing)
     predicted = _predictions(fitted, X, doubt)
@@ -76,18 +80,17 @@ def _features(
     numbers = dict(zip(numeric, table.numbers(numeric).T, strict=True))
 
     X, doubt = np.zeros((rows, width)), np.zeros((rows, *classes))
-    is_dropped, end = np.zeros(rows, bool), 0
-    for name, coding in codings.items():
-        own = slice(end, end := end + coding.width)
+    gaps, is_dropped = np.zeros(X.shape, bool), np.zeros(rows, bool)
+    for (name, coding), own in zip(codings.items(), spans(fitted.codings), strict=True):
         if name in numbers:
-            column = numbers[name]
+            column = in_fitted_units(table, name, numbers[name], coding)
             is_missing = is_unknown = np.isnan(column)
         else:
             column = coding.indices(cells := as_categories(table.text(name)))
             is_missing, is_unknown = np.array([c == MISSING for c in cells]), column == UNKNOWN
             if (is_new := is_unknown & ~is_missing).any():
                 first = int(is_new.argmax())
-                _say(
+                say(
                     f"{table.path}, {table.place(first, name)}: '{shown(cells[first])}' was not in "
                     f"the training set ({is_new.sum()} such in this column). Took the average "
                     "category, with more uncertainty."
@@ -101,15 +104,21 @@ def _features(
             elif coding.means is None:
                 raise ValueError("A model of format 1 cannot fill missing cells. Fit it again.")
             else:
-                _say(f"Filled {counted(int(is_missing.sum()), 'missing cell')} of '{shown(name)}'.")
+                say(f"Filled {counted(int(is_missing.sum()), 'missing cell')} of '{shown(name)}'.")
+                if fitted.joint and own.start in fitted.joint.places:
+                    gaps[:, own] = coding.gaps(column, is_missing)
         X[:, own] = coding.features(column)
-        if is_unknown.any():
+        if (is_unknown := is_unknown & ~gaps[:, own].any(1)).any():
             effects = (
                 np.atleast_2d(part)[:, own] for part in (posterior.weights, posterior.deviations)
             )
             doubt[is_unknown] += np.reshape(list(map(coding.effect_variance, *effects)), classes)
+    if fitted.joint and gaps.any():
+        doubt += fitted.joint.fill(X, gaps, posterior)
+    if fitted.offsets is not None:
+        doubt += variance_between(fitted.offsets, X)
     if is_dropped.any():
-        _say(
+        say(
             f"Left the prediction empty for {counted(int(is_dropped.sum()), 'row')} with missing "
             f"cells. The first is row {table.cells.index[is_dropped.argmax()]}."
         )
@@ -138,7 +147,3 @@ def _classified(
     chosen = [for_spreadsheet(labels[int(code)]) for code in codes]
     names = [f"probability_{label}" for label in labels]
     return [("prediction", chosen), *zip(names, probabilities.T, strict=True)]
-
-
-def _say(notice: str) -> None:
-    print(notice, file=sys.stderr)

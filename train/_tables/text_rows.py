@@ -1,63 +1,77 @@
-"""Cutting lines of text into rows of cells, without losing rows to a stray quote."""
+"""Cutting lines into rows of cells, for tables and edge lists alike."""
 
 import csv
 import itertools
+import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+import clevercsv
 
 from train._tables import limits
 from train._tables.cell_text import is_number
 
-_SAMPLED_ROWS, _SAMPLED_CELLS = 100, 20_000
-_REMEDY = 'Delete it, or write the cell as a spreadsheet does: a lone " becomes """".'
+SEPARATORS = "\t;,| "
+FIRST_LINES = 100  # which stand for the whole file
+_FIRST_CHARACTERS = 500  # of each, since sniffing is slow
 
 
-def rows_and_lines(lines: list[str], delimiter: str) -> Iterator[tuple[list[str], slice]]:
-    """Each row's cells, and the lines that it came from."""
+class Row(NamedTuple):
+    cells: list[str]
+    lines: range  # of the file, counted from 0. A quoted cell may span several
+
+
+def find_separator(lines: Iterable[str], separators: str = SEPARATORS) -> str:
+    """Names hold spaces and ", " so often that these part cells only where nothing else can."""
+    sample = list(itertools.islice(filter(str.strip, lines), FIRST_LINES))
+    sample = [re.sub('"[^"]*"', "text", line)[:_FIRST_CHARACTERS] for line in sample]
+    usual = [s for s in separators.strip(" ") if 2 * sum(s in t for t in sample) > len(sample)]
+    if len(usual) > 1:
+        found = clevercsv.Sniffer().sniff("\n".join(sample).replace(", ", " "), usual)
+        return (found and found.delimiter) or usual[0]
+    return usual[0] if usual else separators[-1]
+
+
+def parsed_rows(lines: list[str], separator: str) -> Iterator[Row]:
     csv.field_size_limit(limits.TEXT_BYTES)
     ended, start = (line + "\n" for line in lines), 0
-    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        yield [cell.strip() for cell in row], slice(start, start := reader.line_num)
+    reader = csv.reader(ended, delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        yield Row([cell.strip() for cell in cells], range(start, start := reader.line_num))
 
 
-def split(path: Path, lines: list[str], delimiter: str, first: int) -> list[list[str]]:
-    """All the rows. The table starts at the row `first`, counted from 0."""
-    *parts, (last, _) = rows_and_lines([*lines, ""], delimiter)
-    if last:  # the empty line that was added belongs to a cell
-        raise ValueError(
-            f"{path}, row {len(parts) + 1}, column {len(last)}: a stray quote is never closed. "
-            f"{_REMEDY}"
+def checked_rows(path: Path, lines: list[str], separator: str) -> list[Row]:
+    """All the rows, empty ones too, unless a stray quote would make one of several."""
+
+    def stray_quote(number: int, column: int, harm: str) -> ValueError:
+        return ValueError(
+            f"{path}, row {number}, column {column}: a stray quote {harm}. Delete it, or write "
+            'the cell as a spreadsheet does: a lone " becomes """".'
         )
-    rows = [row for row, _ in parts]
-    count = min(_SAMPLED_ROWS, 2 + _SAMPLED_CELLS // len(rows[first]))
-    sample = list(itertools.islice(filter(any, rows[first:]), count))
-    width = statistics.mode(map(len, sample))
-    numbers = statistics.median(sum(map(is_number, row)) for row in sample[1:] or sample)
+
+    *rows, last = parsed_rows([*lines, ""], separator)
+    if last.cells:  # the empty line that was added belongs to a cell
+        raise stray_quote(len(rows) + 1, len(last.cells), "is never closed")
+    sample = [row.cells for row in rows[:FIRST_LINES] if any(row.cells)] or [[]]
+    width = statistics.mode(map(len, reversed(sample)))
+    has_numbers = any(map(is_number, sample[-1]))
 
     def is_whole_row(line: str) -> bool:
-        """A true cell of several lines leaves most of its row's numbers on one line at most."""
-        cells = [cell.strip(' "') for cell in line.split(delimiter)]
-        if not numbers:
+        """A true cell of several lines leaves its row's numbers spread over them."""
+        cells = [cell.strip(' "') for cell in line.split(separator)]
+        if not has_numbers:
             return len(cells) == width
-        return len(cells) >= width and 2 * sum(map(is_number, cells)) > numbers
+        numbers = [sum(map(is_number, row)) for row in (cells, sample[-1])]
+        return len(cells) >= width and 2 * numbers[0] > numbers[1]
 
-    for index, (row, span) in enumerate(parts):
-        own = lines[span]
-        if len(own) > 1 and sum(map(is_whole_row, own)) > 1:
-            column = len(next(rows_and_lines(own[:1], delimiter))[0]) - 1
-            joined = f"lines {span.start + 1} to {span.stop} of the file into one row"
-        elif len(row) < width and index > first and _has_ditto_marks(own[0], delimiter):
-            column = next(j for j, c in enumerate(own[0].split(delimiter)) if c.strip() == '"')
-            joined = "several cells into one"
-        else:
-            continue
-        raise ValueError(
-            f"{path}, row {index + 1}, column {column + 1}: a stray quote joins {joined}. {_REMEDY}"
-        )
+    for number, (cells, span) in enumerate(rows, 1):
+        if len(span) > 1 and sum(is_whole_row(lines[i]) for i in span) > 1:
+            column = len(next(parsed_rows([lines[span.start]], separator)).cells)
+            raise stray_quote(number, column, f"joins lines {span.start + 1} to {span.stop}")
+        if len(cells) < width:
+            unquoted = [cell.strip() for cell in lines[span.start].split(separator)]
+            if unquoted.count('"') > 1:  # ditto marks
+                raise stray_quote(number, unquoted.index('"') + 1, "joins several cells")
     return rows
-
-
-def _has_ditto_marks(line: str, delimiter: str) -> bool:
-    return sum(cell.strip() == '"' for cell in line.split(delimiter)) > 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from train._tables import limits
-from train._tables.cell_text import counted, name_key, shown, unit_of
+from train._tables.cell_text import counted, listed, name_key, shown, unit_of
 from train._tables.codings import (
     MISSING,
     Coding,
@@ -17,13 +17,13 @@ from train._tables.codings import (
     code_categories,
     code_numbers,
     label,
+    spans,
 )
 from train._tables.summary_rows import refuse_unlabelled_summary
 from train._tables.user_table import UserTable
 
 _MOST_CATEGORIES = 1000
 _FEW_VALUES = 12  # so few, as in "36 months" and "60 months", are categories
-_LISTED = 5
 _MOST_CLASSES = 256
 _ADVICE = ", leave the column out with --ignore, or name it in --categorical"
 
@@ -37,10 +37,12 @@ class _Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingSet:
-    X: np.ndarray
+    X: np.ndarray  # with first guesses in the gaps
+    gaps: np.ndarray  # which of its entries are unknown
     y: np.ndarray
     labels: list[Any] | None  # for -1 and for 1, for 0, 1, 2, ..., or None for regression
     codings: dict[str, Coding]  # by column
+    decimal: str  # the mark that its numbers use
     notes: list[str]
 
 
@@ -80,8 +82,8 @@ def training_set(
             notes.append(f"Left out '{shown(name)}': {_Kind.EMPTY.value}.")
         elif name in numbers:
             coded[name] = numbers[name] if len(kept) == len(values) else numbers[name][kept]
-            codings[name] = code_numbers(coded[name])
-            notes += _notes_on_numbers(name, coded[name], codings[name])
+            codings[name] = code_numbers(coded[name], table.symbol(name))
+            notes += _notes_on_numbers(name, coded[name])
         else:
             coding = code_categories(cells := [texts[name][row] for row in kept])
             if coding.width >= _MOST_CATEGORIES and name not in categorical:
@@ -95,11 +97,12 @@ def training_set(
                 codings[name], coded[name] = coding, coding.indices(cells)
     if not codings:
         raise ValueError(" ".join([f"{table.path} has no column to fit on.", *notes]))
-    width, end = sum(coding.width for coding in codings.values()), 0
+    width = sum(coding.width for coding in codings.values())
     limits.check_cells(table.path, len(kept) * width)
-    X = np.empty((len(kept), width), order="F")
-    for name, coding in codings.items():
-        X[:, end : (end := end + coding.width)] = coding.features(coded[name])
+    X, unknown = np.empty((len(kept), width), order="F"), np.empty((len(kept), width), bool)
+    for (name, coding), own in zip(codings.items(), spans(codings.values()), strict=True):
+        X[:, own] = coding.features(coded[name])
+        unknown[:, own] = coding.gaps(coded[name], gaps[name][kept])
 
     outcomes = [classes[row] for row in kept] if classes else numbers[target][kept].tolist()
     if classes is None and (task == "regression" or (task == "auto" and len(set(outcomes)) != 2)):
@@ -113,9 +116,13 @@ def training_set(
                 f"'{shown(target)}' takes {len(distinct)} whole values, and is fitted as a number. "
                 "If they name classes, pass --task classification."
             )
-        return TrainingSet(X=X, y=np.array(outcomes), labels=None, codings=codings, notes=notes)
-    y, labels = _coded_labels(table, target, outcomes, kept)
-    return TrainingSet(X=X, y=y, labels=labels, codings=codings, notes=notes)
+        y, labels = np.array(outcomes), None
+    else:
+        y, labels = _coded_labels(table, target, outcomes, kept)
+    mark = table.decimal_mark(parsed)
+    return TrainingSet(
+        X=X, gaps=unknown, y=y, labels=labels, codings=codings, decimal=mark, notes=notes
+    )
 
 
 def _kind(table: UserTable, name: str) -> _Kind:
@@ -164,8 +171,8 @@ def _kept_rows(
         raise table.refuse_missing(name, fatal[name])
     is_dropped = np.any(list(fatal.values()), axis=0)
     worst = sorted(fatal, key=lambda name: -int(fatal[name].sum()))
-    causes = _listed([f"{fatal[name].sum()} in '{shown(name)}'" for name in worst])
-    rows = _listed([str(number) for number in table.cells.index[is_dropped]])
+    causes = listed([f"{fatal[name].sum()} in '{shown(name)}'" for name in worst])
+    rows = listed([str(number) for number in table.cells.index[is_dropped]])
     if (~is_dropped).sum() < 2:
         raise ValueError(
             f"A fit needs two rows, and {table.path} has {(~is_dropped).sum()} without missing "
@@ -201,10 +208,7 @@ def _coded_labels(
     return 2 * codes - 1 if len(labels) == 2 else codes, labels
 
 
-def _notes_on_numbers(name: str, values: np.ndarray, coding: Coding) -> list[str]:
-    if (count := int(np.isnan(values).sum())) and coding.means:
-        cells = counted(count, "missing cell")
-        return [f"Filled {cells} of '{shown(name)}' with its mean, {coding.means[0]:.4g}."]
+def _notes_on_numbers(name: str, values: np.ndarray) -> list[str]:
     if len(values) > _FEW_VALUES and (np.diff(values) == 1).all():
         return [f"'{shown(name)}' counts the rows. If it is an id, leave it out with --ignore."]
     return []
@@ -217,12 +221,8 @@ def _notes_on_categories(name: str, cells: list[str], coding: Coding) -> list[st
     notes = [f"Encoded '{name}' as {len(categories)} categories, against '{label(categories[0])}'."]
     if others := sorted(set(cells) - set(categories)):
         pairs = zip(others, coding.indices(others), strict=True)
-        merged = _listed([f"'{shown(cell)}' as '{shown(categories[k])}'" for cell, k in pairs])
+        merged = listed([f"'{shown(cell)}' as '{shown(categories[k])}'" for cell, k in pairs])
         notes.append(f"In '{name}', read {merged}.")
     if count := cells.count(MISSING):
         notes.append(f"Filled {counted(count, 'missing cell')} of '{name}' with a new category.")
     return notes
-
-
-def _listed(items: list[str]) -> str:
-    return ", ".join(items[:_LISTED]) + ", ..." * (len(items) > _LISTED)

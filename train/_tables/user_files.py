@@ -1,26 +1,22 @@
 """Opening a user's file: text, NumPy's .npz, or MATLAB's .mat."""
 
-import contextlib
-import gzip
 import io
 import math
-import sys
 import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from torchamp._core.files import check_size, decode_lines, naming_damage, read_bytes
 from train._tables import limits
-from train._tables.cell_text import name_key
+from train._tables.cell_text import name_key, say
 from train._tables.text_files import read_text_table
 from train._tables.user_table import UserTable
 
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_ZIP, _GZIP = b"PK\x03\x04", b"\x1f\x8b"
+_ZIP = b"PK\x03\x04"
 
 
 def read_table(
@@ -33,45 +29,20 @@ def read_table(
     """`wanted` are columns that it should have, by which the table is found within the file."""
     if decimal not in (None, ".", ","):
         raise ValueError(f"--decimal must be . or , and not '{decimal}'.")
-    raw, suffix = read_unpacked(path), path.suffix.lower()
+    has_arrays = (suffix := path.suffix.lower()) in (".npz", ".mat")
+    raw = read_bytes(path, limits.ARRAY_BYTES if has_arrays else limits.TEXT_BYTES)
     if raw.startswith(b"\x93NUMPY"):
         raise ValueError(f"{path} holds one array with no name. Use np.savez(file, X=X, y=y).")
-    if suffix == ".npz" or raw.startswith(_ZIP):
-        with _naming_damage(path):
-            return _from_arrays(path, _npz_arrays(path, raw), wanted)
-    if suffix == ".mat":
-        with _naming_damage(path):
-            return _from_arrays(path, _mat_arrays(path, raw), wanted)
-    return read_text_table(path, raw, wanted, decimal, encoding, header)
-
-
-def read_unpacked(path: Path) -> bytes:
-    """Its bytes, after any gzip is undone, unless they pass the limit for its kind."""
-    if (suffix := path.suffix.lower()) in _WORKBOOKS:
-        raise ValueError(f"{path} is a workbook. Save its sheet as CSV, and pass that.")
-    with path.open("rb") as file:
-        has_arrays = suffix in (".npz", ".mat") or file.peek().startswith(_ZIP)
-        limit = limits.ARRAY_BYTES if has_arrays else limits.TEXT_BYTES
-        limits.check_bytes(path, path.stat().st_size, limit)
-        raw = file.read(-1 if path.is_file() else limits.TEXT_BYTES + 1)  # a pipe has no size
-    if raw.startswith(_GZIP) and not has_arrays:
-        with _naming_damage(path):
-            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(limits.TEXT_BYTES + 1)
-    limits.check_bytes(path, len(raw), limit)
-    return raw
-
-
-@contextlib.contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} is damaged or incomplete ({error}). Save it again.") from None
+    if not (has_arrays or raw.startswith(_ZIP)):
+        return read_text_table(path, decode_lines(path, raw, encoding), wanted, decimal, header)
+    with naming_damage(path):
+        arrays = (_mat_arrays if suffix == ".mat" else _npz_arrays)(path, raw)
+    return _from_arrays(path, arrays, wanted)
 
 
 def _npz_arrays(path: Path, raw: bytes) -> dict[str, Any]:
     unpacked = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(raw)).infolist())
-    limits.check_bytes(path, unpacked, limits.ARRAY_BYTES)
+    check_size(path, unpacked, limits.ARRAY_BYTES)
     with np.lib.npyio.NpzFile(io.BytesIO(raw), allow_pickle=False) as archive:
         try:
             arrays = {name: archive[name] for name in archive.files}
@@ -122,7 +93,7 @@ def _from_arrays(path: Path, arrays: dict[str, np.ndarray], wanted: Sequence[str
         if array.dtype.kind in "SU":
             array = np.char.strip(array.astype(str)).astype(object)
         if array.dtype.kind not in "biufcO":
-            print(f"Left out '{name}', which holds {array.dtype}.", file=sys.stderr)
+            say(f"Left out '{name}', which holds {array.dtype}.")
         elif array.size == rows and array.squeeze().ndim <= 1 and not is_matrix:
             frames.append(pd.DataFrame({name: array.ravel()}))
         elif (matrix := np.atleast_2d(array)).ndim == 2 and len(matrix) == rows:
@@ -134,7 +105,7 @@ def _from_arrays(path: Path, arrays: dict[str, np.ndarray], wanted: Sequence[str
                 "columns. Transpose it."
             )
         elif array.size > 1:
-            print(f"Left out '{name}', which does not have {rows} rows.", file=sys.stderr)
+            say(f"Left out '{name}', which does not have {rows} rows.")
     if not frames or rows == 0:
         raise ValueError(f"{path} has no rows of numbers.")
     cells = pd.concat(frames, axis=1)

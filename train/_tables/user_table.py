@@ -14,12 +14,13 @@ from train._tables.cell_text import MARKS, as_number, lacks_number, name_key, sh
 
 _LARGEST = float(np.finfo(np.float64).max) ** 0.25
 _LISTED_NAMES = 12
-_SYMBOLS = {"$": 1, "€": 1, "£": 1, "¥": 1, "%": 100}  # and what each divides by
+_SYMBOLS = "$€£¥%"
 
 
 class _Reading(NamedTuple):
     values: dict[str, np.ndarray]  # with each decimal mark; NaN where that gives no number
     is_missing: np.ndarray
+    symbol: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,18 +76,22 @@ class UserTable:
 
     def survey(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Which cells are numbers, with either decimal mark, and which stand for a missing one."""
-        values, is_missing = self._read(name)
+        values, is_missing, _ = self._read(name)
         return ~(np.isnan(values["."]) & np.isnan(values[","])), is_missing
+
+    def symbol(self, name: str) -> str:
+        """The currency or percent sign on all of the column's numbers, if there is one."""
+        return self._read(name).symbol
 
     def numbers(self, names: Sequence[str], advice: Sequence[str] = ()) -> np.ndarray:
         """Of shape (rows, columns), with NaN for a missing cell. All must use one decimal mark.
 
         `advice` has a further remedy for text in each of the first columns.
         """
-        mark = self._decimal_mark(names)
+        mark = self.decimal_mark(names)
         values = np.empty((len(self.cells), len(names)), order="F")
         for j, name in enumerate(names):
-            readings, is_missing = self._read(name)
+            readings, is_missing, _ = self._read(name)
             values[:, j] = column = readings[mark]
             if (unread := np.isnan(column) & ~is_missing).any():
                 cell = shown(self.text(name)[first := int(unread.argmax())])
@@ -101,7 +106,7 @@ class UserTable:
                 raise self.refuse(int(huge.argmax()), name, f"{column[huge][0]} {problem}")
         return values
 
-    def _decimal_mark(self, names: Sequence[str]) -> str:
+    def decimal_mark(self, names: Sequence[str]) -> str:
         if self.decimal:
             return self.decimal
         readings = {name: self._read(name) for name in names if name in self._texts}
@@ -110,7 +115,7 @@ class UserTable:
             for mark in MARKS
         }
         if not any(unread.values()):
-            for name, (values, is_missing) in readings.items():
+            for name, (values, is_missing, _) in readings.items():
                 for position in np.flatnonzero((values["."] != values[","]) & ~is_missing)[:1]:
                     cell = self.text(name)[position]
                     if self.usual_decimal is None or "," in cell:
@@ -135,11 +140,10 @@ class UserTable:
 
 
 def _read_text(cells: list[str]) -> _Reading:
-    is_missing, divisor = np.array([lacks_number(cell) for cell in cells]), 1
+    is_missing = np.array([lacks_number(cell) for cell in cells])
     filled = [cell for cell, lacks in zip(cells, is_missing, strict=True) if not lacks]
-    for symbol in _SYMBOLS:
-        # A format of the whole column. On some cells alone, it may be another unit.
-        if filled and all(symbol in cell for cell in filled):
-            cells, divisor = [c.replace(symbol, "", 1).strip() for c in cells], _SYMBOLS[symbol]
+    # A format of the whole column. On some cells alone, it may be another unit.
+    symbol = next((s for s in _SYMBOLS if filled and all(s in cell for cell in filled)), "")
+    cells, divisor = [c.replace(symbol, "", 1).strip() for c in cells], 100 if symbol == "%" else 1
     values = {mark: np.array([as_number(cell, mark) for cell in cells]) / divisor for mark in MARKS}
-    return _Reading(values, is_missing)
+    return _Reading(values, is_missing, symbol)
