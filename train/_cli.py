@@ -297,5 +297,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
     """Our own checks raise a plain MemoryError, whose message already names the remedy."""
     if isinstance(error, MemoryError):
         return type(error) is not MemoryError or not error.args or "bad_alloc" in str(error)
-    is_native = isinstance(error, ImportError | OSError | RuntimeError)
-    return is_native and bool(_NO_MEMORY.search(str(error)))
+    if not isinstance(error, ImportError | OSError | RuntimeError):
+        return False
+    cause = error.__cause__ or error.__context__  # libraries rephrase a failure to load
+    return bool(_NO_MEMORY.search(str(error)) or (cause and _is_out_of_memory(cause)))

@@ -1,12 +1,18 @@
 """The `torchamp` command, as a user runs it."""
 
+import errno
 import json
+import os
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from matplotlib.image import imread
 
+import theory
 from tests.support.events import read_scalars
+from train import _cli
 from train._glm.presets import PRESETS
 from train._low_rank.presets import PRESETS as SPIKED_PRESETS
 
@@ -138,13 +144,45 @@ def test_results_with_other_settings_are_never_overwritten(torchamp, tmp_path):
         ("compare perceptron --epochs 0", "epochs must be at least 1"),
         ("compare committee --student-k 3", "cancel in pairs"),
         ("compare phase-retrieval --loss hinge", "must be 'square'"),
+        ("curve perceptron --seeds 100001", "100000"),
+        ("curve perceptron --alphas " + "1," * 10_001, "up to 10,000 numbers"),
         ("curve nowhere:model", "Cannot import"),
         ("curve math:model", "no attribute"),
         ("curve math:pi", "must be a model"),
     ],
+    ids=lambda text: text[:60],
 )
 def test_mistakes_get_a_message_and_write_nothing(torchamp, tmp_path, arguments, expected):
     code, printed = torchamp(arguments)
     assert code == 2
     assert expected in printed
     assert not list(tmp_path.iterdir())
+
+
+def test_every_count_has_a_limit():
+    counts = [
+        (name, hint.__metadata__[0].max)
+        for command in _cli.app.registered_commands
+        for name, hint in command.callback.__annotations__.items()
+        if getattr(hint, "__origin__", None) in (int, int | None)
+    ]
+    assert len(counts) > 20
+    assert {name for name, limit in counts if limit is None} == {"bits"}
+
+
+def fail_to_load():
+    try:
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+    except OSError as error:
+        raise ImportError("Could not load a library") from error
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda: torch.empty(2**58), lambda: np.empty(2**58), lambda: bytes(2**58), fail_to_load],
+)
+def test_running_out_of_memory_gives_one_line(torchamp, monkeypatch, allocate):
+    monkeypatch.setattr(theory, "thresholds", lambda _: allocate())
+    code, printed = torchamp("thresholds perceptron")
+    assert (code, printed.count("\n")) == (2, 1)
+    assert printed.startswith("Error: Ran out of memory")

@@ -112,6 +112,7 @@ SAVED = {
     "tuples with data": ("\n".join(map(str, CLUB.edges(data=True))), FROM_0),
     "tuples from NumPy": ("\n".join(str(tuple(edge)) for edge in np.array(FROM_0)), FROM_0),
     "rows from NumPy": (str(np.array(FROM_0)), FROM_0),
+    "tuples with weights": (lines("({}, {}): {}", WEIGHTED), FROM_0),
     "lists": (lines("[{}, {}]", FROM_0), FROM_0),
     "one list": (str(CLUB.edges), FROM_0),
     "one list of tuples' edges": (str(GRID.edges), GRID.edges),
@@ -125,6 +126,7 @@ SAVED = {
     "write.table, some rows": ('"V1" "V2"\n' + lines('"{n}0" "{}" "{}"', WORDS), WORDS),
     "write.table, no header": (lines('"{n}" {} {}', FROM_1), FROM_1),
     "write.table, no labels": ('"V1" "V2"\n' + lines('"{}" "{}"', WORDS), WORDS),
+    "write.table, named rows": ("from\tto\n" + lines("e{n}\t{}\t{}", WORDS), WORDS),
     "write.csv": ('"","a","b"\n' + lines('"{n}",{},{}', FROM_1), FROM_1),
     "a header short of weights": ("from to\n" + lines("{} {} 0.5", PATH), PATH),
     "a weighted path": (lines("{} {} 1", PATH), PATH),
@@ -132,6 +134,8 @@ SAVED = {
     "Cytoscape": (lines("{}\tpp\t{}", WORDS), WORDS),
     "decimal commas": (lines("{} {} 0,{}", WEIGHTED), FROM_0),
     "surnames first": (lines("{}, A;{}, A", WORDS), [(f"{a}, A", f"{b}, A") for a, b in WORDS]),
+    "bars in names": (lines("g|{},g|{}", FROM_0), [(f"g|{a}", f"g|{b}") for a, b in FROM_0]),
+    "bars and decimal commas": (lines("{}|{}|0,{}", WEIGHTED), FROM_0),
     "nodes named like columns": ("v1 v2\nv2 v3\n", [("v1", "v2"), ("v2", "v3")]),
     "words": ("go to\nfrom to\nto be\n", [("go", "to"), ("from", "to"), ("to", "be")]),
 }
@@ -219,12 +223,14 @@ def test_numbers_are_names_and_words_above_them_a_header(tmp_path):
         (nx.to_pandas_adjacency(CLUB).to_csv(), "matrix"),
         (nx.to_pandas_adjacency(CLUB).to_csv(header=False, index=False), "matrix"),
         ("# nothing\n", "no edges"),
+        ("from,to\n", "no edges"),
+        ("name\nAnn Lee\nBo Lee\n", "line 1.*an edge needs"),
         ("graph [ node [ id", "Cannot read .* as GML"),
         ("<graphml><graph>", "Cannot read .* as GraphML"),
         ("*Vertices 99999999999\n*Edges\n1 2\n", "Pajek: it declares"),
         ("%%MatrixMarket matrix coordinate real general\n3 3 2\n1 2 1\n", "as Matrix Market"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_file_gets_its_cause(text, words):
     with pytest.raises(ValueError, match=words):

@@ -154,6 +154,16 @@ def test_the_users_own_files_are_never_replaced(torchamp):
     assert Path("train.csv").read_bytes() == CLEAN.encode()
 
 
+def test_an_earlier_model_is_kept_and_a_simultaneous_fit_refused(torchamp):
+    Path("train.csv").write_bytes(CLEAN.encode())
+    for target in "y", "Größe", "net_income":
+        assert torchamp("fit train.csv --out a.model --target", target)[0] == 0
+    with model_file.claimed(Path("a.model")):
+        assert "in use by a fit" in torchamp("fit train.csv --target y --out a.model")[1]
+    targets = {path.name: model_file.load(path).target for path in Path().glob("*a.*")}
+    assert targets == {"a.1.model": "y", "a.2.model": "Größe", "a.model": "net income"}
+
+
 def write_version_1(path, **changes):
     """Spelled out, since every later release must open it."""
     posterior = {"intercept": 1.0, "centre_variance": 0.5, "noise": 0.25, "density": 1.0}
@@ -178,7 +188,7 @@ def test_format_version_1_opens_and_other_files_are_refused(torchamp):
         def __reduce__(self):
             return Path.touch, (Path("ran"),)
 
-    write_version_1("later.npz", format_version=3)
+    write_version_1("later.npz", format_version=4)
     write_version_1("short.npz", features=["a"])
     Path("cut").write_bytes(Path("one.npz").read_bytes()[:-40])
     Path("pickled").write_bytes(pickle.dumps(Payload()))
@@ -210,7 +220,7 @@ def test_any_field_of_the_posterior_is_stored_or_takes_its_default(torchamp, mon
     assert re.search(r"Ridge did better.*inclusion\nGröße +2 +1 +0.875", printed, re.DOTALL)
     found = model_file.load(Path("mine")).posterior
     assert (found.inclusion.tolist(), found.notes) == ([0.875, 0.125], new.notes)
-    assert json.loads(str(np.load("mine")["header"]))["format_version"] == 2
+    assert json.loads(str(np.load("mine")["header"]))["format_version"] == 3
 
 
 TOWNS = np.array(["Oslo"] * 15 + ["None"] * 9 + ["Köln"] * 6)
@@ -257,14 +267,50 @@ def test_missing_cells_are_dropped_or_filled_on_request(torchamp):
 
     printed = torchamp("fit train.csv --target y --out mine --missing fill")[1]
     assert "Dropped 1 row (11)" in printed
-    assert "Filled 2 missing cells of 'Größe' with its mean" in printed
-    filled = gappy.drop(9).fillna(gappy.drop(9).mean()).to_numpy()
-    estimator = AMPRegressor().fit(filled[:, :2], filled[:, 2])
-    means, deviations = estimator.predict(filled[:, :2], return_std=True)
-    lost = (estimator.coef_[0] ** 2 + estimator.coef_std_[0] ** 2) * gappy.drop(9).Größe.var(ddof=0)
-    deviations[[3, 7]] = np.sqrt(deviations[[3, 7]] ** 2 + lost)
-    found = pd.read_csv(io.StringIO(torchamp("predict mine train.csv")[1]), nrows=30).drop(9)
-    assert found.to_numpy() == pytest.approx(np.c_[means, deviations])
+    assert "Filled 2 missing cells of 'Größe' from the other columns" in printed
+
+
+def test_format_version_2_fills_in_the_mean_and_adds_its_spread(torchamp):
+    Path("gap.csv").write_text("b,a\n,3\n")
+    codings = [{"means": [1.0], "variance": 1.0}, {"means": [1.0], "variance": 4.0}]
+    write_version_1("two.npz", format_version=2, codings=codings, missing="fill")
+    found = pd.read_csv(io.StringIO(torchamp("predict two.npz gap.csv")[1]), nrows=1)
+    assert found.loc[0].tolist() == pytest.approx([6, (3.5 + 4 * (1 + 1)) ** 0.5])
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new", "is_read"),
+    [
+        ("{}%", "45", True),
+        ("{}%", "0.45", True),
+        ("{}", "45%", True),
+        ("0.{}", "45%", True),
+        ("${}", "45", True),
+        ("{}%", "45000", False),
+        ("{}%", "$45", False),
+        ("${}", "€45", False),
+    ],
+)
+def test_a_sign_that_comes_or_goes_keeps_its_unit(torchamp, fitted, new, is_read):
+    rows = [f"{fitted.format(x)},{2 * x + x % 3}\n" for x in range(10, 95, 5)]
+    Path("old.csv").write_text("rate,y\n" + "".join(rows))
+    assert torchamp("fit old.csv --target y --out mine --prior gaussian")[0] == 0
+    Path("new.csv").write_text(f"rate\n{new}\n", "utf-8")
+    code, printed = torchamp("predict mine new.csv")
+    if not is_read:
+        assert (code, "another unit" in printed) == (2, True)
+    else:
+        assert float(re.split("[,\n]", printed)[2]) == pytest.approx(91, abs=1)
+        assert ("is read as" in printed) == ("%" in fitted + new)
+
+
+def test_other_changes_of_unit_or_decimal_mark_are_noticed(torchamp):
+    Path("train.csv").write_bytes(VARIANTS["thousands"])
+    torchamp("fit train.csv --target y --out mine")
+    Path("new.csv").write_text("Größe\tnet income\n1\t4.100\n", "utf-8")
+    assert "decimals or thousands" in torchamp("predict mine new.csv")[1]
+    Path("new.csv").write_text("Größe\tnet income\n1000\t4100\n", "utf-8")
+    assert "'Größe' are far from those that were fitted" in torchamp("predict mine new.csv")[1]
 
 
 def test_a_class_called_none_and_a_classifier_that_doubts_a_filled_cell(torchamp):

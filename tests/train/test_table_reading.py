@@ -1,7 +1,10 @@
 """From a file to the X and y that `torchamp fit` is given. Nothing is fitted here."""
 
+import csv
 import gzip
+import io
 import re
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +12,8 @@ import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn import datasets
 
 from train._tables import limits
@@ -238,3 +243,44 @@ def test_past_the_limits_a_table_is_refused(read, tmp_path, monkeypatch):
     for name in "a.npz", "a.mat":
         with pytest.raises(ValueError, match="too large"):
             read_table(tmp_path / name, ["y"])
+
+
+def read_text(text, target, header=None):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "table.csv")).write_bytes(text.encode())
+        return read_table(path, [target], header=header)
+
+
+NOTES = st.text("aé中 ,;|\t#'\"\n", max_size=6).map("n{}x".format)
+
+
+@given(
+    st.lists(st.tuples(NOTES, st.floats(-1e9, 1e9), st.integers()), min_size=1, max_size=6),
+    st.sampled_from("\t;,| "),
+    st.sampled_from(["", "A study of y, by us\n\n"]),
+)
+def test_any_cells_that_csv_wrote_come_back(rows, separator, title):
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows([("a b", "y", "c"), *rows])
+    cells = read_text(title + text.getvalue(), "y").cells
+    assert cells.to_numpy().tolist() == [list(map(str, row)) for row in rows]
+
+
+PIECES = [*'yyx0123\n\n\n\n,,,;\t| "#%.-$²', "1e999", "NA", "Total", "x,y\n", "1,2\n", "9" * 400]
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=30).map("".join),
+    st.none() | st.booleans(),
+    st.sampled_from(["refuse", "drop", "fill"]),
+)
+def test_any_text_gives_finite_numbers_or_a_message(text, header, missing):
+    try:
+        table = read_text(text, name := "1" if header is False else "y", header)
+        columns = [column for column in table.cells if column != table.find(name)]
+        found = training_set(table, columns, name, task="auto", categorical=[], missing=missing)
+    except ValueError as error:
+        is_right = "table.csv" in str(error)
+    else:
+        is_right = np.isfinite(np.c_[found.X, found.y]).all()
+    assert is_right

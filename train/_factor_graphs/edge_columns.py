@@ -27,7 +27,7 @@ def whole_number(name: str) -> str:
 
 def below_header(file: EdgeFile, header: bool | None) -> tuple[EdgeFile, list[str]]:
     """The rows of edges, and the header above them, which is empty if there is none."""
-    if header is False or len(file.rows) < 2 - bool(header):
+    if header is False or not file.rows:
         return file, []
     numbers, top = list(file.rows), list(file.rows)[:_MOST_TITLE_ROWS]
     named = next((n for n in top if _is_named_header(file, n)), None)
@@ -36,11 +36,8 @@ def below_header(file: EdgeFile, header: bool | None) -> tuple[EdgeFile, list[st
     body = file.only([n for n in numbers if n > first and file.rows[n] != row])
     if not (named or header or (body.rows and _is_header(body, first, row))):
         return file.only([n for n in numbers if n >= first]), []
-    labels = body.column(0)
-    if len(row) == body.width - 1 > 1 and len(set(labels)) == len(labels):
-        is_weighted = any("." in whole_number(c) and is_number(c) for c in body.column(2))
-        if all(map(str.isdigit, labels)) and not (is_weighted or all(map(is_number, row))):
-            row = ["", *row]  # R leaves the column of its rows' labels out of the header
+    if len(row) == body.width - 1 > 1 and not is_number(row[0]) and _starts_with_labels(body):
+        row = ["", *row]  # R leaves the column of its rows' labels out of the header
     if is_number(row[-1]):  # rows that repeat a header such as pandas' 0,1 are edges
         return file.only([n for n in numbers if n > first]), row
     rest = body.only(list(body.rows)[1:])
@@ -49,6 +46,16 @@ def below_header(file: EdgeFile, header: bool | None) -> tuple[EdgeFile, list[st
 
 def _names(file: EdgeFile) -> set[str]:
     return set(map(whole_number, {*file.column(0), *file.column(1)}))
+
+
+def _starts_with_labels(body: EdgeFile) -> bool:
+    """Or is it the last column that the header leaves out, as it might with weights?"""
+    labels, second, third = (body.column(j) for j in range(3))
+    if len(set(labels)) < len(labels):
+        return False
+    if all(map(str.isdigit, labels)):
+        return not any("." in whole_number(cell) and is_number(cell) for cell in third)
+    return not set(second).isdisjoint(third)
 
 
 def _is_named_header(file: EdgeFile, number: int) -> bool:
@@ -73,12 +80,16 @@ def _last_title(file: EdgeFile, top: list[int]) -> int:
     below = file.only(list(file.rows)[len(prose) :])
     if prose and len(below.rows) > len(prose) and all(map(is_number, _names(below))):
         return prose[-1]
+    if file.separator == " " and not is_number(file.rows[top[0]][0]):
+        return top[0]  # a lone word may head one column of names such as "Ann Lee"
     return next((n for n in top if sum(map(bool, file.rows[n])) > 1), top[0])
 
 
 def _is_header(body: EdgeFile, number: int, row: list[str]) -> bool:
     """Whether `row`, which names no ends, is anything but the first edge."""
     names = _names(body)
+    if len(row) < 2:
+        return all(map(is_number, names))
     if not row[0] or (len(row) != body.width and not names.intersection(row[:2])):
         return True
     if row == list(map(str, range(len(row)))):
@@ -142,8 +153,9 @@ def find_ends(body: EdgeFile, header: list[str]) -> Ends:
     labels = body.column(0)
     counts_rows = any(labels == list(map(str, range(k, len(labels) + k))) for k in (0, 1))
     ends = (1, 2) if counts_rows else max((1, 2), (0, 2), key=overlap)
-    is_useless = overlap((0, 1)) == 0
-    if not ((counts_rows or is_useless) and (overlap(ends) > _OVERLAP or counts_rows & is_useless)):
+    # Each sign alone also fits some network: a tree, a bipartite one, one with whole weights.
+    signs = [counts_rows, overlap((0, 1)) == 0, overlap(ends) > _OVERLAP]
+    if sum(signs) < 2:
         return 0, 1
     # The column left over holds labels, times or arrows. Is it plainly unlike the other two?
     first, third = next(iter(body.rows)), columns[1 - ends[0]]

@@ -32,13 +32,14 @@ def read_edge_list(
     """The nodes, sorted so that the order of the lines does not matter, and their adjacency."""
     lines, skipped = read_lines(path, encoding), []
     if (network := read_format(path, lines)) is None:
-        file = split_lines(path, lines := one_edge_a_line(lines), comments)
+        file = split_lines(path, one_edge_a_line(lines), comments)
         body, titles = below_header(file if columns else _without_empty_columns(file), header)
         edges = _edges(body, titles, columns)
-        kept = body.rows.keys()
-        skipped = [n for n, line in enumerate(lines, 1) if n not in kept and line.strip()]
+        skipped = [n for n, line in enumerate(file.lines, 1) if n not in body.rows and line.strip()]
         if bipartite is None:
-            bipartite = any(re.match(r"%\s*bip\b", lines[n - 1]) for n in skipped)  # from KONECT
+            bipartite = any(
+                re.match(r"%\s*bip\b", file.lines[n - 1]) for n in skipped
+            )  # from KONECT
             _mention_two_kinds(titles, edges)
         network = two_sided(edges) if bipartite else Network(edges, [])
     if not network.edges:
@@ -123,7 +124,7 @@ def _mention_odd_names(names: list[str]) -> None:
     if 0 < len(words) < (1 - _MOSTLY) * len(names):
         say(f"Most names are numbers, but '{shown(words[0])}' is a node too.")
     first_spelling: dict[str, str] = {}
-    for name in words:
+    for name in names:
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (other := first_spelling.setdefault(plain, name)) != name:
             pair = f"'{shown(other)}' and '{shown(name)}'"

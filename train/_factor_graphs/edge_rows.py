@@ -10,9 +10,10 @@ from train._tables.text_rows import checked_rows, find_separator
 
 _ENDS = ("source target", "from to", "src dst", "fromnodeid tonodeid", "node1 node2", "v1 v2")
 _COMMENT = re.compile(r"\s*[#%]+( |$)|sep=.$")
-_ATTRIBUTES = re.compile(r",?[\s,;|]\{.*\}$")  # as NetworkX writes them after an edge
+_ATTRIBUTES = re.compile(r",?[\s,;|]\{([^:]*:.*)?\}$")  # as NetworkX writes them after an edge
 _NUMPY_SCALAR = re.compile(r"\bnp\.\w+\(([^()]*)\)")
 _TUPLE = re.compile(r"(\((?:[^()]|\([^()]*\))*\)|\[[^\[\]]*\])")  # or a list
+_WEIGHTED_PAIR = re.compile(r"\s*\([^()]*,[^()]*\)[\s:,]+[-+\d.eE]+")  # as in (0, 1): 0.5
 _SINGLY_QUOTED = re.compile(r"(^|, ?)'([^']*)'(?=,|$)")
 # A name such as (0, 1) passes the splitting with these in place of its commas and spaces. Unicode
 # keeps them for a program's own use.
@@ -44,7 +45,10 @@ class EdgeFile:
 
 def split_lines(path: Path, lines: list[str], comments: bool | None) -> EdgeFile:
     """`comments` says whether "#word" starts a comment or an edge. By default the file decides."""
-    texts = ["" if _COMMENT.match(line) else _without_python(line) for line in lines]
+    texts = ["" if _COMMENT.match(line) else line.rstrip() for line in lines]
+    if all(map(_WEIGHTED_PAIR.fullmatch, filter(None, texts))):
+        texts = [text[: text.find(")") + 1] for text in texts]
+    texts = list(map(_without_python, texts))
     unmarked = [text for text in texts if text and text[0] not in "#%"] or texts
     separator = find_separator(unmarked)
     below = list(filter(None, unmarked[1:]))
@@ -57,7 +61,9 @@ def split_lines(path: Path, lines: list[str], comments: bool | None) -> EdgeFile
     for cells in rows.values():
         if not "".join(cells).isascii():
             cells[:] = [cell.translate(_SHOWN) for cell in cells]
-    file = EdgeFile(path, lines, rows, separator)
+    continued = {index for row in found for index in row.lines[1:]}  # by a cell of several lines
+    own_lines = ["" if index in continued else line for index, line in enumerate(lines)]
+    file = EdgeFile(path, own_lines, rows, separator)
     for mark in "#%":
         marked = [n for n in file.rows if lines[n - 1].lstrip().startswith(mark)]
         if marked:
@@ -72,8 +78,7 @@ def one_edge_a_line(lines: list[str]) -> list[str]:
     return parts[1::2] if text.endswith("]") and not "".join(parts[::2]).strip(", ") else lines
 
 
-def _without_python(line: str) -> str:
-    text = line.rstrip()
+def _without_python(text: str) -> str:
     if "(" in text or "[" in text:
         text = _NUMPY_SCALAR.sub(r"\1", text)
         if _TUPLE.fullmatch(printed := text.strip(" ,")):

@@ -30,9 +30,9 @@ def two_sided(edges: list[tuple[str, str]]) -> Network:
 
 def read_format(path: Path, lines: list[str]) -> Network | None:
     """None unless the file's suffix, or the way that it starts, names one of the formats."""
-    start = "\n".join(lines[:_OPENING_LINES])
+    start, suffixes = "\n".join(lines[:_OPENING_LINES]), [s.lower() for s in path.suffixes[-2:]]
     for name, (suffix, opening, read) in _FORMATS.items():
-        if suffix in map(str.lower, path.suffixes[-2:]) or re.search(f"(?im){opening}", start):
+        if suffix in suffixes or re.search(f"(?im){opening}", start):
             try:
                 with warnings.catch_warnings(action="ignore"):  # of attributes, which are not used
                     return read("\n".join(lines).strip())

@@ -71,14 +71,13 @@ def fit(
 
 def _imputed(data: TrainingSet) -> tuple[JointModel, list[np.ndarray]]:
     """Even with no gaps here, `predict` may need the joint model."""
-    is_class = data.y[:, None] == np.unique(data.y)[1:] if data.labels else None
-    targets = data.y[:, None] if is_class is None else is_class.astype(float)
-    columns = spans(data.codings.values())
-    has_categories = [
-        c.categories is not None for c in data.codings.values() for _ in range(c.width)
-    ]
-    places = joint_features(data.X, data.gaps, targets, columns)
-    return impute(data.X, data.gaps, targets, places, data.gaps.any(0) & has_categories)
+    targets = data.y[:, None]
+    if data.labels:
+        targets = (targets == np.unique(data.y)[1:]).astype(float)
+    codings = data.codings.values()
+    places = joint_features(data.X, data.gaps, targets, spans(codings))
+    is_category = np.repeat([bool(c.categories) for c in codings], [c.width for c in codings])
+    return impute(data.X, data.gaps, targets, places, is_category & data.gaps.any(0))
 
 
 def _notes_on_gaps(data: TrainingSet, joint: JointModel, draws: int) -> Iterator[str]:

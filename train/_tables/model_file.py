@@ -86,7 +86,7 @@ def load(path: Path) -> Fitted:
             is_misshapen = name in wide and array.shape[-1:] != (width,)
             if is_misshapen or not np.isfinite(array).all():
                 raise ValueError("an array does not match the features")
-        if version >= 3:
+        if version not in (1, 2):
             header |= _filling(arrays, width)
         rest: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value

@@ -13,7 +13,7 @@ import clevercsv
 from train._tables import limits
 from train._tables.cell_text import is_number
 
-SEPARATORS = "\t;,| "
+SEPARATORS = "\t;,| "  # names hold the later ones more often
 FIRST_LINES = 100  # which stand for the whole file
 _FIRST_CHARACTERS = 500  # of each, since sniffing is slow
 
@@ -24,13 +24,18 @@ class Row(NamedTuple):
 
 
 def find_separator(lines: Iterable[str], separators: str = SEPARATORS) -> str:
-    """Names hold spaces and ", " so often that these part cells only where nothing else can."""
-    sample = list(itertools.islice(filter(str.strip, lines), FIRST_LINES))
-    sample = [re.sub('"[^"]*"', "text", line)[:_FIRST_CHARACTERS] for line in sample]
-    usual = [s for s in separators.strip(" ") if 2 * sum(s in t for t in sample) > len(sample)]
-    if len(usual) > 1:
-        found = clevercsv.Sniffer().sniff("\n".join(sample).replace(", ", " "), usual)
-        return (found and found.delimiter) or usual[0]
+    """One of the `separators` that most lines hold, or else the last of them."""
+    first = "\n".join(itertools.islice(filter(str.strip, lines), FIRST_LINES))
+    sample = [line[:_FIRST_CHARACTERS] for line in re.sub('"[^"]*"', "text", first).split("\n")]
+    usual = [s for s in separators if 2 * sum(s in line for line in sample) > len(sample)]
+    # The sniffer would cut "Lee, Ann" at its comma and "gi|123" at its bar, even between tabs. So
+    # a tab wins, a comma in prose is hidden, and a bar competes only with commas in numbers.
+    text = "\n".join(sample).replace(", ", " ")
+    may_be_bar = "," in usual and not re.search(r"\D,|,\D", text)
+    rivals = [s for s in usual if s in (";,|" if may_be_bar else ";,")]
+    if len(rivals) > 1 and "\t" not in usual:
+        found = clevercsv.Sniffer().sniff(text, rivals)
+        return (found and found.delimiter) or rivals[0]
     return usual[0] if usual else separators[-1]
 
 
