@@ -113,6 +113,8 @@ SAVED = {
     "tuples from NumPy": ("\n".join(str(tuple(edge)) for edge in np.array(FROM_0)), FROM_0),
     "rows from NumPy": (str(np.array(FROM_0)), FROM_0),
     "tuples with weights": (lines("({}, {}): {}", WEIGHTED), FROM_0),
+    "tuples along a path": (lines("({}, {})", PATH), PATH),
+    "pandas' header, a named weight": ("0,1,w\n" + lines("{},{},3", FROM_1), FROM_1),
     "lists": (lines("[{}, {}]", FROM_0), FROM_0),
     "one list": (str(CLUB.edges), FROM_0),
     "one list of tuples' edges": (str(GRID.edges), GRID.edges),
@@ -152,6 +154,7 @@ def test_a_network_reads_the_same_however_it_was_saved(way):
     [
         (EDGES + "#tag,Bo\n", "line 4.*--no-comments", {"comments": False}, 4),
         (EDGES + "#tag,Bo\n", "line 4.*--comments", {"comments": True}, 3),
+        ("#a 7\n#a 8\n1 2\n2 3\n", "line 1.*--no-comments", {"comments": False}, 4),
         ("person,friend\n" + EDGES, "line 1.*--header", {"header": True}, 3),
         ("person,friend\n" + EDGES, "line 1.*--no-header", {"header": False}, 4),
         ("0,1\n" + lines("{},{}", FROM_1), "pandas.*--header", {"header": True}, 78),
@@ -161,7 +164,7 @@ def test_a_network_reads_the_same_however_it_was_saved(way):
         (lines("99{n} {} {}", FROM_0), "--columns 2,3", {"columns": (1, 2)}, 78),
         (lines("{} {} friend", WORDS), "too many names.*--columns", {"columns": (0, 1)}, 78),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_an_option_settles_an_ambiguous_file(text, words, option, edges):
     with pytest.raises(ValueError, match=words):
@@ -181,7 +184,7 @@ def test_the_sides_of_a_bipartite_network_stay_apart():
 
 def test_it_says_what_it_read_and_what_it_skipped(capsys):
     read("# one\n# two\nfrom,to\n1,2\n\n2,1\n#2,3\n3,1\n3,3\n")
-    said = "Read 3 nodes and 2 edges, beside 2 repeated edges or loops. Skipped 4 lines: 1-3, 7.\n"
+    said = "Read 3 nodes and 2 edges, beside 2 that repeat or are loops. Skipped 4 lines: 1-3, 7.\n"
     assert capsys.readouterr().err == said
     read(lines("{} {}", FROM_0))
     assert capsys.readouterr().err == "Read 34 nodes and 78 edges. Skipped no line.\n"

@@ -5,7 +5,7 @@ import itertools
 import re
 
 from train._factor_graphs.edge_rows import EdgeFile, named_ends
-from train._tables.cell_text import is_number, say
+from train._tables.cell_text import is_number, lacks_number, say
 
 _MOST_TITLE_ROWS = 20
 _FEWEST_ROWS = 5  # to tell anything from how columns overlap
@@ -92,16 +92,20 @@ def _is_header(body: EdgeFile, number: int, row: list[str]) -> bool:
         return all(map(is_number, names))
     if not row[0] or (len(row) != body.width and not names.intersection(row[:2])):
         return True
-    if row == list(map(str, range(len(row)))):
+    if body.lines[number - 1].replace('"', "") == body.separator.join(map(str, range(len(row)))):
         return _is_default_header(body, number, row, names)
     if _is_counts(body, number, row):
         return True
-    if all(map(is_number, names)) and not any(map(is_number, row[:2])):
+    above_numbers = {  # the columns with a word above numbers
+        j
+        for j, cell in enumerate(row[: body.width])
+        if not (is_number(cell) or lacks_number(cell)) and all(map(is_number, set(body.column(j))))
+    }
+    is_linked = names.intersection(map(whole_number, row[:2])) or any(map(is_number, row))
+    if above_numbers - {0, 1} or (above_numbers and not is_linked):
         return True
-    if names.intersection(map(whole_number, row[:2])) or any(map(is_number, row)):
+    if is_linked:
         return False
-    if any(all(map(is_number, set(body.column(j)))) for j in range(body.width)):
-        return True  # a word above numbers
     raise body.refuse(number, f"this may be a header or a lone edge. {_PASS_HEADER}")
 
 

@@ -18,6 +18,7 @@ from train._tables.cell_text import NO_CATEGORY, counted, is_number, listed, say
 _WIDEST_SMALL_LIST = 4  # with more columns and no more rows, a file is something else
 _EXACT_DIGITS = 15  # of a float
 _MOSTLY = 0.9
+_KONECT_BIPARTITE = re.compile(r"%\s*bip\b")
 
 
 def read_edge_list(
@@ -37,9 +38,7 @@ def read_edge_list(
         edges = _edges(body, titles, columns)
         skipped = [n for n, line in enumerate(file.lines, 1) if n not in body.rows and line.strip()]
         if bipartite is None:
-            bipartite = any(
-                re.match(r"%\s*bip\b", file.lines[n - 1]) for n in skipped
-            )  # from KONECT
+            bipartite = any(_KONECT_BIPARTITE.match(file.lines[n - 1]) for n in skipped)
             _mention_two_kinds(titles, edges)
         network = two_sided(edges) if bipartite else Network(edges, [])
     if not network.edges:
@@ -52,12 +51,10 @@ def read_edge_list(
     places = {name: place for place, name in enumerate(names)}
     pairs = np.sort([(places[one], places[other]) for one, other in network.edges])
     pairs = np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
-    rest = len(network.edges) - len(pairs)
-    say(
-        f"Read {counted(len(names), 'node')} and {counted(len(pairs), 'edge')}"
-        + f", beside {counted(rest, 'repeated edge')} or loop{'s' * (rest > 1)}" * bool(rest)
-        + f". Skipped {_spans(skipped)}."
-    )
+    counts = f"{counted(len(names), 'node')} and {counted(len(pairs), 'edge')}"
+    if rest := len(network.edges) - len(pairs):
+        counts += f", beside {rest} that repeat or are loops"
+    say(f"Read {counts}. Skipped {_spans(skipped)}.")
     _mention_odd_names(names)
     return names, scipy.sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(names),) * 2)
 
@@ -74,7 +71,8 @@ def _edges(body: EdgeFile, header: list[str], columns: Ends | None) -> list[tupl
     if not body.rows:
         return []
     ends, width = columns or find_ends(body, header), max(body.width, len(header))
-    if not (columns or named_ends(header)) and len(body.rows) <= width + 1 > _WIDEST_SMALL_LIST + 1:
+    is_square = width > _WIDEST_SMALL_LIST and len(body.rows) <= width + 1
+    if not (columns or named_ends(header)) and is_square:
         cause = "this is a row of a matrix, or not one edge. Save an edge on each line, or pass "
         raise body.refuse(next(iter(body.rows)), f"{cause}--columns 1,2")
     spellings = {*body.column(ends[0]), *body.column(ends[1])}
@@ -103,7 +101,7 @@ def _edges(body: EdgeFile, header: list[str], columns: Ends | None) -> list[tupl
 
 
 def _spans(numbers: list[int]) -> str:
-    """Such as "lines 1-3, 7"."""
+    """Such as "4 lines: 1-3, 7"."""
     groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in run] for _, run in groups]
     spans = listed([f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs])

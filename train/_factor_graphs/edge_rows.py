@@ -103,15 +103,12 @@ def _without_comments(
         n for n in marked if len(row := file.rows[n]) == width and not named_ends(row) and row[1]
     ]
     if comments is None and edges:
-        names = {*plain.column(0), *plain.column(1)}
-        # Does each name a node but for its mark, or have nothing to do with the other lines?
-        is_aside = all(
-            one.lstrip(mark) in names or other not in names
-            for one, other, *_ in map(file.rows.__getitem__, edges)
-        )
+        names, own = {*plain.column(0), *plain.column(1)}, file.only(edges)
+        is_struck_out = {name.lstrip(mark) for name in own.column(0)} <= names
+        is_foreign = names.isdisjoint(own.column(1)) or all(map(is_number, plain.column(0)[1:]))
         if len(plain.rows) <= 1 < len(edges) or any(c.startswith(mark) for c in file.column(1)):
             comments = False
-        elif is_aside or all(map(is_number, set(plain.column(0)[1:]))):
+        elif is_struck_out or (is_foreign and len(set(own.column(0))) == len(edges)):  # tags recur
             comments = True
         else:
             cause = "this may be an edge or a comment. Pass --comments or --no-comments"
