@@ -137,6 +137,7 @@ SAVED = {
     "decimal commas": (lines("{} {} 0,{}", WEIGHTED), FROM_0),
     "surnames first": (lines("{}, A;{}, A", WORDS), [(f"{a}, A", f"{b}, A") for a, b in WORDS]),
     "bars in names": (lines("g|{},g|{}", FROM_0), [(f"g|{a}", f"g|{b}") for a, b in FROM_0]),
+    "bars in spaced names": (lines("g|{} g|{}", PATH), [(f"g|{a}", f"g|{b}") for a, b in PATH]),
     "bars and decimal commas": (lines("{}|{}|0,{}", WEIGHTED), FROM_0),
     "nodes named like columns": ("v1 v2\nv2 v3\n", [("v1", "v2"), ("v2", "v3")]),
     "words": ("go to\nfrom to\nto be\n", [("go", "to"), ("from", "to"), ("to", "be")]),

@@ -18,7 +18,11 @@ _SINGLY_QUOTED = re.compile(r"(^|, ?)'([^']*)'(?=,|$)")
 # A name such as (0, 1) passes the splitting with these in place of its commas and spaces. Unicode
 # keeps them for a program's own use.
 _HIDDEN, _SHOWN = str.maketrans(", ", "\ufdd0\ufdd1"), str.maketrans("\ufdd0\ufdd1", ", ")
-_DECIMAL_COMMA = re.compile(r"[^\s,]+ +[^\s,]+ +-?\d+(,\d+)?")  # two names and a weight
+# If every line is like this, spaces part its cells, and the other mark lies within them.
+_SPACED = re.compile(
+    r"[^\s,]+ +[^\s,]+ +-?\d+(,\d+)?"  # Ann Bo 0,5
+    r"|[^\s|]+\|[^\s|]+ +[^\s|]+\|[^\s|]+( [^|]*)?"  # gi|12 gi|34
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +56,7 @@ def split_lines(path: Path, lines: list[str], comments: bool | None) -> EdgeFile
     unmarked = [text for text in texts if text and text[0] not in "#%"] or texts
     separator = find_separator(unmarked)
     below = list(filter(None, unmarked[1:]))
-    if separator == "," and below and all(map(_DECIMAL_COMMA.fullmatch, below)):
+    if separator in ",|" and below and all(map(_SPACED.fullmatch, below)):
         separator = " "
     if separator.isspace():  # tabs and spaces are often mixed
         texts = [_with_tabs(text, separator) for text in texts]
