@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from torchamp._factor_graphs import communities
+from torchamp._tabular.classes import classify
 from torchamp._tabular.regression import MAX_STEPS, regress
 from torchamp._tabular.table import checked_weights
-from torchamp._tabular.classes import classify
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, ClusterMixin, RegressorMixin

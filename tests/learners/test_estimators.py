@@ -18,11 +18,13 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torchamp._glm import spectrum
 from torchamp._tabular import ep as table_ep
 from torchamp._tabular import regression
-from torchamp._tabular.table import prepare
 from torchamp._tabular.baselines import lasso
 from torchamp._tabular.supports import Chain
+from torchamp._tabular.table import prepare
 from torchamp.estimators import AMPClassifier, AMPRegressor
 from torchamp.operators import Standardised
+
+FORMS = {"dense": np.asarray, "sparse": scipy.sparse.csr_array}
 
 
 @parametrize_with_checks([AMPRegressor()])
@@ -211,15 +213,20 @@ def test_pure_noise_includes_no_column():
     assert fitted.noise_ == pytest.approx(1, abs=3 * (2 / 200) ** 0.5)
 
 
-def test_the_yardstick_is_the_lasso():
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("n", [60, 140])
+def test_the_yardstick_is_the_lasso(form, n):
     source = np.random.default_rng(0)
-    X = chained(source, 60, 100, 0.8)
-    standard = prepare(X, X[:, :40:8].sum(1) + source.normal(size=60), None, is_binary=False)
-    F, y = standard.F.to_dense().numpy(), standard.y.numpy()
-    path = linear_model.lars_path(F, y, method="lasso")[2].T
-    found = lasso(standard, is_brief=False).weights.numpy()
-    assert found.any()
-    assert np.abs(path - found).max(1).min() < 1e-8
+    X, copies = chained(source, 120, n, 0.8).clip(0), source.integers(1, 4, 120)
+    y = X[:, :40:8].sum(1) + source.normal(size=120)
+    standard = prepare(FORMS[form](X), y, copies, is_binary=False)
+    roots = standard.weights.sqrt()  # in the order of its own rows
+    F, y = (roots[:, None] * standard.F.to_dense()).numpy(), (roots * standard.y).numpy()
+    found = lasso(standard, most_active=200).weights.numpy()
+    penalty = np.abs((y - F @ found) @ F).max() / len(y)
+    expected = linear_model.LassoLars(penalty, fit_intercept=False).fit(F, y).coef_
+    assert np.count_nonzero(expected) >= 5
+    assert found == pytest.approx(expected, abs=0.01 * np.abs(expected).max())
 
 
 def test_a_fit_that_is_worse_than_the_lasso_says_so(monkeypatch):
@@ -310,9 +317,6 @@ def test_deviations_and_inclusion_are_calibrated(m, n, correlation):
     for group in chances > 0.5, chances <= 0.5:
         deviation = (chances[group] @ (1 - chances[group])) ** 0.5
         assert chances[group].sum() == pytest.approx(truths[group].sum(), abs=4 * deviation)
-
-
-FORMS = {"dense": np.asarray, "sparse": scipy.sparse.csr_array}
 
 
 @pytest.mark.parametrize("form", FORMS)

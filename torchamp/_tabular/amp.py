@@ -21,10 +21,10 @@ from torchamp._glm.matrix_checks import matrix_doubts
 from torchamp._glm.model import GLM
 from torchamp._glm.spectrum import Decomposed, fixed, is_small
 from torchamp._glm.vamp import VAMP
-from torchamp._tabular.table import Belief, Table
 from torchamp._tabular.baselines import IMAGINED_VARIANCE, Lasso
 from torchamp._tabular.ep import inclusion
 from torchamp._tabular.gaussian import known_from
+from torchamp._tabular.table import Belief, Table
 from torchamp.channels import Linear, Logistic
 from torchamp.channels._evidence import Evidence
 from torchamp.operators import Custom

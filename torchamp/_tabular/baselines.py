@@ -4,20 +4,24 @@ Both take the labels, binary ones too, as numbers of variance 1.
 """
 
 import math
-from typing import NamedTuple
+import warnings
+from typing import Any, NamedTuple
 
+import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
+from torchamp._glm.spectrum import is_small
 from torchamp._tabular.table import Table
 from torchamp.operators._dense import Dense
 
-# Each knot of the LASSO's path costs a product with F, so a large table gets few.
-_MOST_KNOTS, _BRIEF_KNOTS = 200, 40
-# The path ends this many knots after its best.
-_PATIENCE = 25
-# A column this close to the span of the active ones never joins them.
-_COLLINEAR = 1e-6
+# The LASSO's penalties, as shares of the least one that leaves every weight zero.
+_PENALTIES = np.geomspace(0.85, 1e-5, 70)
+# Its path ends this many penalties after its best point.
+_PATIENCE = 8
+# It is only a start and a yardstick, so each point gets at most this many sweeps over the columns.
+_SWEEPS = 100
 # Ratios of the weights' variance to the noise that ridge regression tries, as powers of ten. The
 # first grid finds the highest peak of the evidence, and each later one closes in on it.
 _RATIOS, _GRID, _REFINEMENTS = (-6.0, 12.0), 129, 3
@@ -46,52 +50,46 @@ def left_out_error(error: float, freedom: float, count: float) -> float:
     return error / max(1 - (freedom + 1) / count, 1e-12) ** 2
 
 
-def lasso(table: Table, is_brief: bool) -> Lasso:
-    """The point of the path that should predict best, by least-angle regression."""
+def lasso(table: Table, most_active: int) -> Lasso:
+    """The point of the LASSO's path that should predict best, up to so many nonzero weights."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import lasso_path
+
     F, (m, n), shares = table.F, table.F.shape, table.weights / table.count
-
-    def overlaps_with(z: Tensor) -> Tensor:
-        return F._times((shares * z).to(F.dtype)[None], True, "auto")[0].double()
-
-    def column(j: int) -> Tensor:
-        if isinstance(F, Dense):
-            return F.values[:, j]
-        return F.multiply(shares.new_zeros(n).index_fill(0, shares.new_tensor(j).long(), 1))
-
-    pull = first_pull = overlaps_with(table.targets)
-    weights, overlaps, active = shares.new_zeros(n), shares.new_zeros(0, n), list[int]()
-    best, best_knot = Lasso(weights.clone(), left_out_error(1, 0, table.count)), 0
-    penalty, joins, j = float(pull.abs().max()), True, int(pull.abs().argmax())
-    for knot in range(_BRIEF_KNOTS if is_brief else _MOST_KNOTS):
-        if joins:
-            active.append(j)
-            overlaps = torch.cat([overlaps, overlaps_with(column(j))[None]])
-        else:
-            weights[active.pop(j)] = 0
-            overlaps = torch.cat([overlaps[:j], overlaps[j + 1 :]])
-        root, failed = torch.linalg.cholesky_ex(overlaps[:, active])
+    largest = float(F.multiply_transposed(shares * table.targets).abs().max())
+    best, since_best = Lasso(shares.new_zeros(n), left_out_error(1, 0, table.count)), 0
+    problem, found = _lasso_problem(table), None
+    # One penalty at a time, since the end of the path is by far the dearest, and seldom needed.
+    for penalty in largest * _PENALTIES:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            path = lasso_path(alphas=[penalty], coef_init=found, max_iter=_SWEEPS, **problem)
+        found, since_best = path[1][:, 0], since_best + 1
+        weights, active = torch.tensor(found, device="cpu").double(), np.count_nonzero(found)
         # With over M / 2 weights, the estimate of the error is too rough to choose by.
-        if failed or not penalty or 2 * len(active) > m or knot > best_knot + _PATIENCE:
+        if active > m / 2 or since_best > _PATIENCE:
             break
-
-        # Along this direction, every active column's pull falls as the penalty does.
-        direction = torch.cholesky_solve(pull[active].sign()[:, None], root)[:, 0]
-        slope = direction @ overlaps
-        gaps, rates = penalty + torch.stack([-pull, pull]), 1 + torch.stack([-slope, slope])
-        to_join = torch.where(rates > _COLLINEAR, gaps.clamp(min=0) / rates, math.inf).amin(0)
-        to_join[active] = math.inf
-        to_leave = -weights[active] / direction
-        to_leave = torch.where(to_leave > 0, to_leave, math.inf)
-        joins = bool(to_join.min() < to_leave.min())
-        length, place = (to_join if joins else to_leave).min(0)
-        step, j = min(float(length), penalty), int(place)
-        weights[active] += step * direction
-        pull, penalty = pull - step * slope, penalty - step
-
-        fitted = max(1 - float(weights @ (first_pull + pull)), 0)
-        if (error := left_out_error(fitted, len(active), table.count)) < best.error:
-            best, best_knot = Lasso(weights.clone(), error), knot
+        fitted = float(shares @ (table.targets - F.multiply(weights)).square())
+        if (error := left_out_error(fitted, active, table.count)) < best.error:
+            best, since_best = Lasso(weights, error), 0
+        if active >= most_active:
+            break
     return best
+
+
+def _lasso_problem(table: Table) -> dict[str, Any]:
+    """The weighted table, as arguments of `lasso_path`."""
+    F: Any = table.F
+    y, weights = table.targets.numpy(), (table.weights / table.weights.mean()).numpy()
+    if not isinstance(F, Dense):  # the solver centres a sparse table, which so stays sparse
+        columns = F._inner._by_columns
+        entries = columns.values(), columns.col_indices(), columns.crow_indices()
+        X = scipy.sparse.csc_matrix(entries, shape=F.shape)
+        return {"X": X, "y": y, "X_offset": F._left.numpy(), "X_scale": 1, "sample_weight": weights}
+    roots, values = np.sqrt(weights), F.values.numpy()
+    X = np.multiply(values, roots[:, None], order="F", dtype=values.dtype)
+    y = (roots * y).astype(X.dtype)
+    gram = X.T @ X if len(X) > X.shape[1] and is_small(F) else False
+    return {"X": X, "y": y, "precompute": gram, "Xy": y @ X, "check_input": False}
 
 
 def ridge(F: Tensor, y: Tensor, count: float) -> Ridge:

@@ -19,9 +19,9 @@ from torchamp._glm.model import GLM
 from torchamp._glm.spectrum import Decomposed, fixed
 from torchamp._glm.vamp import VAMP
 from torchamp._glm.vamp_units import mode_covariances
+from torchamp._tabular.baselines import IMAGINED_VARIANCE
 from torchamp._tabular.regression import MAX_STEPS, PRIORS, dense_blocks, in_best_form
 from torchamp._tabular.table import Table, prepare
-from torchamp._tabular.baselines import IMAGINED_VARIANCE
 from torchamp.channels import Softmax
 from torchamp.channels._evidence import Evidence
 from torchamp.operators._dense import Dense

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from torchamp._engine.result import Status
 from torchamp._glm.spectrum import is_small
-from torchamp._tabular.table import Belief, Table
 from torchamp._tabular.baselines import IMAGINED_VARIANCE, Lasso, left_out_error, ridge
 from torchamp._tabular.gaussian import Rows, Solution
 from torchamp._tabular.supports import Chain, is_affordable
+from torchamp._tabular.table import Belief, Table
 from torchamp.channels import Logistic
 
 # Multiplications in a step, about a tenth of a second's worth.

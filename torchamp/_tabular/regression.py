@@ -13,11 +13,11 @@ from torchamp._core.arguments import as_choice, as_count
 from torchamp._engine.result import Status
 from torchamp._tabular import amp as table_amp
 from torchamp._tabular import ep as table_ep
-from torchamp._tabular.table import Belief, Table, prepare
 
 # Earlier releases defined these here, and pickles may name them.
 from torchamp._tabular.amp import _Dense, _Sparse, _Steadied, _WithIntercept  # noqa: F401
 from torchamp._tabular.baselines import Lasso, lasso
+from torchamp._tabular.table import Belief, Table, prepare
 from torchamp.channels import Logistic
 
 PRIORS = ("auto", "sparse", "gaussian")
@@ -90,7 +90,7 @@ def regress(
         return _in_table_units(table, _only_the_mean(table), ())
 
     by_ep = table_ep.suits(table)
-    baseline = None if prior == "gaussian" else lasso(table, is_brief=not by_ep)
+    baseline = None if prior == "gaussian" else lasso(table, 200 if by_ep else 40)
     found, rival = (table_ep if by_ep else table_amp).fit(table, prior, baseline, max_steps, tol)
     if found is None:
         raise ArithmeticError(
