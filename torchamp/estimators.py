@@ -1,4 +1,4 @@
-"""Estimators for scikit-learn, which must be installed: pip install ".[sklearn]"."""
+"""Estimators for scikit-learn."""
 
 import functools
 import warnings
@@ -6,23 +6,17 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, ClusterMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
 
+from torchamp._bilinear.estimator import AMPDictionaryLearning
+from torchamp._engine.result import Status
 from torchamp._factor_graphs import communities
-from torchamp._tabular.classes import classify
-from torchamp._tabular.regression import MAX_STEPS, regress
+from torchamp._tabular import classify, regress
+from torchamp._tabular.regression import MAX_STEPS
 from torchamp._tabular.table import checked_weights
-
-try:
-    from sklearn.base import BaseEstimator, ClassifierMixin, ClusterMixin, RegressorMixin
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import check_is_fitted, validate_data
-
-    from torchamp._bilinear.estimator import AMPDictionaryLearning
-except ImportError as error:
-    raise ImportError(
-        "torchamp.estimators needs scikit-learn 1.6 or later: pip install -U scikit-learn"
-    ) from error
 
 __all__ = ["AMPClassifier", "AMPDictionaryLearning", "AMPRegressor", "BPCommunities"]
 
@@ -38,23 +32,35 @@ class _Estimator(BaseEstimator):
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, method: Callable[..., Any]) -> Self:
         options = {"prior": self.prior, "max_steps": self.max_iter, "tol": self.tol}
         found = method(X, y, sample_weight=sample_weight, **options)
-        if found.status != "CONVERGED":
-            message = f"{found.method} ended with status {found.status}. Raise max_iter or tol."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        for note in found.notes:
-            warnings.warn(note, ConvergenceWarning, stacklevel=3)
-        self._posterior = found
-        self.coef_, self.coef_std_, self.intercept_ = (
-            found.weights,
-            found.deviations,
-            found.intercept,
-        )
+        self._posterior, self.intercept_ = found, found.intercept
+        self.coef_, self.coef_std_ = found.weights, found.deviations
         self.density_, self.method_, self.n_iter_ = found.density, found.method, found.steps
+        if self.status_ is not Status.CONVERGED:
+            advice = ["Raise max_iter or tol."] * (self.status_ is Status.MAX_STEPS)
+            ending = f"{found.method} ended with status {self.status_.name}."
+            warnings.warn(
+                " ".join([ending, *advice, *found.notes]), ConvergenceWarning, stacklevel=3
+            )
         return self
 
     @property
+    def status_(self) -> Status:
+        """How the fit ended. One that came to rest but has `doubts_` is `UNRELIABLE`."""
+        is_in_doubt, status = bool(self.doubts_), Status[self._posterior.status]
+        return Status.UNRELIABLE if is_in_doubt and status is Status.CONVERGED else status
+
+    @property
+    def doubts_(self) -> tuple[str, ...]:
+        """Reasons not to trust the fit, as sentences."""
+        check_is_fitted(self)
+        return self._posterior.notes
+
+    @property
     def inclusion_(self) -> np.ndarray | None:
-        """None for an estimator that an earlier release fitted."""
+        """The probability that each weight is not zero, shaped like `coef_`.
+
+        It is 1 with the Gaussian prior, and None if the release that made the fit did not keep it.
+        """
         check_is_fitted(self)
         chances = self._posterior.inclusion
         return None if chances is None else np.broadcast_to(chances, self.coef_.shape).copy()
@@ -72,20 +78,28 @@ class _Estimator(BaseEstimator):
 class AMPRegressor(RegressorMixin, _Estimator):
     """Bayesian linear regression, with the sparsity, scale and noise learned from the data.
 
-    Features are standardised inside, and there is an intercept. A table of moderate size gets
-    expectation propagation, from several starts. A large one gets `GAMP` if its entries are
-    independent, and otherwise `VAMP`. In `fit`, a `sample_weight` counts as copies of its row.
+    For standardised features x, the model is::
+
+        y = intercept + w . x + N(0, noise),    w_j ~ (1 - density) delta_0 + density N(0, slab)
+
+    A table of moderate size gets expectation propagation, from several starts. A large one gets
+    `EM`, around the layer that `solve` would choose for it.
 
     Args:
-        prior: "sparse" is Gauss-Bernoulli, and "gaussian" is ridge regression. "auto" takes the
-            one with the better evidence, or on a large table the first that converges.
+        prior: "sparse" learns the density, and "gaussian" holds it at 1, as ridge regression does.
+            "auto" takes the one with the better evidence, or on a large table the first that
+            converges.
         max_iter, tol: as `max_steps` and `tol` in `solve`. `tol` is 1e-4, or 1e-3 for a classifier.
 
     Attributes:
         coef_, coef_std_, intercept_: posterior means and deviations, in the units of X and y.
-        inclusion_: the probability that each weight is not zero. It is 1 with the Gaussian prior.
         noise_, density_: the learned variance of the noise, and fraction of nonzero weights.
         method_, n_iter_: what was run, and for how many steps.
+
+    References:
+        Minka, Expectation propagation for approximate Bayesian inference, arXiv:1301.2294.
+        Vila and Schniter, Expectation-maximization Gaussian-mixture approximate message passing,
+        arXiv:1207.3107.
 
     >>> from sklearn.datasets import load_diabetes
     >>> X, y = load_diabetes(return_X_y=True)
@@ -95,14 +109,31 @@ class AMPRegressor(RegressorMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn the posterior of the weights from a table X, (M, N), and its labels y."""
+        """Learn the posterior of the weights. It warns unless `status_` is `CONVERGED`.
+
+        Args:
+            X: the table, (M, N), dense or sparse.
+            y: a number for each row.
+            sample_weight: how many copies of itself each row counts as.
+
+        Returns:
+            The estimator itself.
+        """
         X, y = validate_data(self, X, y, y_numeric=True, ensure_min_samples=2, **_INPUTS)
         self._fit(X, y, sample_weight, functools.partial(regress, is_binary=False))
         self.noise_ = self._posterior.noise
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The posterior mean of y, and if asked its deviation, which includes the noise."""
+        """Compute the posterior mean of y, which is `intercept_ + X @ coef_`.
+
+        Args:
+            X: new rows, (M, N).
+            return_std: also give the deviation, sqrt(Var(intercept + w . x) + noise).
+
+        Returns:
+            The means, (M,); or a pair of the means and the deviations.
+        """
         X = self._inputs(X)
         mean = self._posterior.field(X)
         return (mean, self._posterior.label_deviation(X)) if return_std else mean
@@ -111,9 +142,26 @@ class AMPRegressor(RegressorMixin, _Estimator):
 class AMPClassifier(ClassifierMixin, _Estimator):
     """Bayesian logistic regression for any number of classes.
 
-    Arguments and attributes are as in `AMPRegressor`, less `noise_`. With two classes, `coef_` has
-    the shape (1, N), and gives the log odds of `classes_[1]`. With more it has a row for each, the
-    method is `VAMP` on the softmax, and a sparse prior keeps or drops a feature for all at once.
+    With the prior of `AMPRegressor` on the weights, the model for two classes, or for more, is::
+
+        P(classes_[1] | x) = sigmoid(intercept + w . x)
+        P(classes_[k] | x) = softmax(intercepts + W x)[k]
+
+    With more than two, the method is `VAMP`, and a sparse prior keeps or drops a feature for all
+    classes at once.
+
+    Args:
+        prior, max_iter, tol: as in `AMPRegressor`.
+
+    Attributes:
+        classes_: the labels, sorted.
+        coef_, coef_std_, intercept_: with one row for two classes, and otherwise one for each.
+        density_, method_, n_iter_: as in `AMPRegressor`.
+
+    References:
+        Minka, Expectation propagation for approximate Bayesian inference, arXiv:1301.2294.
+        Schniter, Rangan and Fletcher, Vector approximate message passing for the generalized linear
+        model, arXiv:1612.01186.
 
     >>> classifier = AMPClassifier().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
     >>> classifier.predict([[5]]).tolist()
@@ -121,7 +169,16 @@ class AMPClassifier(ClassifierMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn the posterior of the weights from a table X, (M, N), and its classes y."""
+        """Learn the posterior of the weights. It warns unless `status_` is `CONVERGED`.
+
+        Args:
+            X: the table, (M, N), dense or sparse.
+            y: the class of each row.
+            sample_weight: how many copies of itself each row counts as.
+
+        Returns:
+            The estimator itself.
+        """
         X, y = validate_data(self, X, y, ensure_min_samples=2, **_INPUTS)
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) != 2:
@@ -142,14 +199,28 @@ class AMPClassifier(ClassifierMixin, _Estimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest class of each row."""
+        """Choose the class with the highest `predict_proba`.
+
+        Args:
+            X: new rows, (M, N).
+
+        Returns:
+            One of `classes_` for each row.
+        """
         X = self._inputs(X)
         if len(self.classes_) > 2:
             return self.classes_[self._posterior.probabilities(X).argmax(-1)]
         return self.classes_[(self._posterior.field(X) > 0).astype(int)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Averaged over the posterior, and so nearer to even where the weights are unsure."""
+        """Compute E P(class | x, w) over the posterior, which is nearer to even where w is unsure.
+
+        Args:
+            X: new rows, (M, N).
+
+        Returns:
+            The probabilities, (M, classes), in the order of `classes_`.
+        """
         X = self._inputs(X)
         return self._posterior.probabilities(X)
 

@@ -15,10 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import torchamp as ta
 from torchamp._glm import spectrum
-from torchamp._tabular import ep as table_ep
-from torchamp._tabular import regression
+from torchamp._tabular import fit_ep, regression
 from torchamp._tabular.baselines import lasso
+from torchamp._tabular.ep import PlainEP, first_state
+from torchamp._tabular.ep_remedies import EP
 from torchamp._tabular.supports import Chain
 from torchamp._tabular.table import prepare
 from torchamp.estimators import AMPClassifier, AMPRegressor
@@ -107,7 +109,7 @@ def test_probabilities_are_calibrated_for_any_two_labels():
 @pytest.mark.parametrize("kind", ["independent", "correlated", "sparse"])
 def test_a_large_table_gets_the_method_that_suits_it(kind, monkeypatch):
     monkeypatch.setattr(spectrum, "_MOST_WORK", 1e4)
-    monkeypatch.setattr(regression, "_BLOCK_ENTRIES", 10_000)
+    monkeypatch.setattr("torchamp._tabular.table._DENSE_UP_TO", 10_000)
     source = np.random.default_rng(0)
     X = source.normal(size=(300, 400)) + (kind == "correlated") * source.normal(size=(300, 1))
     if kind == "sparse":
@@ -133,8 +135,48 @@ def test_degenerate_tables(X, y, expected):
 
 
 def test_a_fit_that_stops_short_says_so():
-    with pytest.warns(ConvergenceWarning, match="MAX_STEPS"):
-        AMPRegressor(max_iter=2).fit(*datasets.load_diabetes(return_X_y=True))
+    X, y = datasets.load_diabetes(return_X_y=True)
+    with pytest.warns(ConvergenceWarning, match="MAX_STEPS. Raise max_iter"):
+        short = AMPRegressor(max_iter=2).fit(X, y)
+    whole = AMPRegressor().fit(X, y)
+    assert (short.status_, short.n_iter_) == (ta.Status.MAX_STEPS, 2)
+    assert (whole.status_, whole.doubts_) == (ta.Status.CONVERGED, ())
+
+
+def test_plain_ep_is_exact_for_one_weight():
+    source = np.random.default_rng(0)
+    X = source.normal(size=(30, 1))
+    standard = prepare(X, 0.3 * X[:, 0] + source.normal(size=30), None, is_binary=False)
+    F, y = standard.dense.numpy(), standard.y.numpy()
+    laws = [scipy.stats.multivariate_normal(cov=slab * F @ F.T + np.eye(30)) for slab in (0, 2)]
+    chance = scipy.special.expit(np.log(0.3 / 0.7) + laws[1].logpdf(y) - laws[0].logpdf(y))
+    start = first_state(standard, density=0.3, slab=2, noise=1, spread=1)
+    found = PlainEP(start)(start, standard)
+    assert 0.05 < chance < 0.95
+    assert float(found.inclusion) == pytest.approx(chance)
+    assert float(found.mean) == pytest.approx(
+        chance * 2 * F[:, 0] @ np.linalg.solve(laws[1].cov, y)
+    )
+
+
+def test_plain_ep_nears_the_exact_posterior_of_a_logistic_regression():
+    source = np.random.default_rng(0)
+    X = source.normal(size=(40, 1))
+    y = np.sign(X[:, 0] + 0.5 + source.logistic(size=40))
+    standard = prepare(X, y, None, is_binary=True)
+    w, level = np.meshgrid(*[np.linspace(-5, 5, 101)] * 2)
+    fields = w[..., None] * standard.dense.numpy()[:, 0] + level[..., None]
+    chances = scipy.special.softmax(scipy.special.log_expit(y * fields).sum(-1) - w**2 / 2)
+    mean, square = (chances * w).sum(), (chances * w**2).sum()
+    found = ta.solve(PlainEP(first_state(standard, 1, 1, 1, 1)), standard, tol=1e-6)
+    assert float(found.mean) == pytest.approx(mean, rel=0.01)
+    assert float(found.variance) == pytest.approx(square - mean**2, rel=0.05)
+
+
+def test_ep_whose_factorisation_fails_has_diverged():
+    standard = prepare(*table(20, 4)[:3:2], None, is_binary=False)
+    with pytest.warns(ta.ConvergenceWarning, match="DIVERGED"):
+        ta.solve(EP(first_state(standard, 0.5, 1, 1, np.inf)), standard)
 
 
 def chained(source, m, n, correlation):
@@ -149,7 +191,7 @@ def chained(source, m, n, correlation):
 def large(monkeypatch):
     """Small tables take the way of large ones."""
     monkeypatch.setattr(spectrum, "_MOST_WORK", 1e4)
-    monkeypatch.setattr(regression, "_BLOCK_ENTRIES", 1000)
+    monkeypatch.setattr("torchamp._tabular.table._DENSE_UP_TO", 1000)
 
 
 @pytest.fixture(params=["moderate", "large"])
@@ -230,11 +272,12 @@ def test_the_yardstick_is_the_lasso(form, n):
 
 
 def test_a_fit_that_is_worse_than_the_lasso_says_so(monkeypatch):
-    starts = table_ep._starts
-    monkeypatch.setattr(table_ep, "_starts", lambda *given: starts(*given)[:1])  # only ridge's
+    starts = fit_ep._starts
+    monkeypatch.setattr(fit_ep, "_starts", lambda *given: starts(*given)[:1])  # only ridge's
     X = np.random.default_rng(0).normal(size=(60, 500))
     with pytest.warns(ConvergenceWarning, match="The LASSO seems to predict better"):
-        AMPRegressor().fit(X, X[:, 0] + 0.1 * X[::-1, 1])
+        fitted = AMPRegressor().fit(X, X[:, 0] + 0.1 * X[::-1, 1])
+    assert (fitted.status_, len(fitted.doubts_)) == (ta.Status.UNRELIABLE, 1)
 
 
 def test_a_few_rows_are_no_ground_for_a_warning():

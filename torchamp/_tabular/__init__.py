@@ -1,6 +1,7 @@
-"""All that the table commands need of the learners."""
+"""Bayesian regression and classification on users' tables."""
 
-from torchamp._tabular.classes import ClassPosterior, classify
-from torchamp._tabular.regression import LinearPosterior, regress
+from torchamp._tabular.classes import classify
+from torchamp._tabular.posteriors import ClassPosterior, LinearPosterior
+from torchamp._tabular.regression import regress
 
 __all__ = ["ClassPosterior", "LinearPosterior", "classify", "regress"]

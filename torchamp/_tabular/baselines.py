@@ -12,16 +12,17 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from torchamp._glm.spectrum import is_small
 from torchamp._tabular.table import Table
 from torchamp.operators._dense import Dense
 
 # The LASSO's penalties, as shares of the least one that leaves every weight zero.
 _PENALTIES = np.geomspace(0.85, 1e-5, 70)
-# Its path ends this many penalties after its best point.
-_PATIENCE = 8
-# It is only a start and a yardstick, so each point gets at most this many sweeps over the columns.
-_SWEEPS = 100
+# Its path ends once it has this many more nonzero weights than at its best point.
+_PATIENCE = 25
+# Each point gets this many sweeps over the columns, or as many more as this many multiplications
+# pay for, since close columns need thousands.
+_SWEEPS, _WORK = 100, 10**7
+_MOST_FOR_GRAM = 1000  # columns of a tall table, up to which the sweeps use F^T F
 # Ratios of the weights' variance to the noise that ridge regression tries, as powers of ten. The
 # first grid finds the highest peak of the evidence, and each later one closes in on it.
 _RATIOS, _GRID, _REFINEMENTS = (-6.0, 12.0), 129, 3
@@ -40,11 +41,6 @@ class Lasso(NamedTuple):
         return min(max(float(squares.sum()) / slab, 1) / n, 0.5), slab / table.information
 
 
-class Ridge(NamedTuple):
-    variance: float  # of the weights
-    noise: float
-
-
 def left_out_error(error: float, freedom: float, count: float) -> float:
     """On new rows, from that on the fitted ones, by generalised cross-validation."""
     return error / max(1 - (freedom + 1) / count, 1e-12) ** 2
@@ -57,20 +53,23 @@ def lasso(table: Table, most_active: int) -> Lasso:
 
     F, (m, n), shares = table.F, table.F.shape, table.weights / table.count
     largest = float(F.multiply_transposed(shares * table.targets).abs().max())
-    best, since_best = Lasso(shares.new_zeros(n), left_out_error(1, 0, table.count)), 0
+    best = Lasso(shares.new_zeros(n), left_out_error(1, 0, table.count))
     problem, found = _lasso_problem(table), None
+    sweeps = max(_SWEEPS, _WORK // (n * min(m, n)))
     # One penalty at a time, since the end of the path is by far the dearest, and seldom needed.
     for penalty in largest * _PENALTIES:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            path = lasso_path(alphas=[penalty], coef_init=found, max_iter=_SWEEPS, **problem)
-        found, since_best = path[1][:, 0], since_best + 1
-        weights, active = torch.tensor(found, device="cpu").double(), np.count_nonzero(found)
+            found = lasso_path(alphas=[penalty], coef_init=found, max_iter=sweeps, **problem)[1][
+                :, 0
+            ]
+        weights = torch.tensor(found, dtype=torch.float64, device="cpu")
+        active = int(weights.count_nonzero())
         # With over M / 2 weights, the estimate of the error is too rough to choose by.
-        if active > m / 2 or since_best > _PATIENCE:
+        if active > m / 2 or active > best.weights.count_nonzero() + _PATIENCE:
             break
         fitted = float(shares @ (table.targets - F.multiply(weights)).square())
         if (error := left_out_error(fitted, active, table.count)) < best.error:
-            best, since_best = Lasso(weights, error), 0
+            best = Lasso(weights, error)
         if active >= most_active:
             break
     return best
@@ -88,14 +87,14 @@ def _lasso_problem(table: Table) -> dict[str, Any]:
     roots, values = np.sqrt(weights), F.values.numpy()
     X = np.multiply(values, roots[:, None], order="F", dtype=values.dtype)
     y = (roots * y).astype(X.dtype)
-    gram = X.T @ X if len(X) > X.shape[1] and is_small(F) else False
+    gram = X.T @ X if X.shape[1] < min(len(X), _MOST_FOR_GRAM) else False
     return {"X": X, "y": y, "precompute": gram, "Xy": y @ X, "check_input": False}
 
 
-def ridge(F: Tensor, y: Tensor, count: float) -> Ridge:
-    """At the highest peak of the evidence. The rows carry the square roots of their weights."""
-    is_tall = F.shape[0] > F.shape[1]
-    values, basis = torch.linalg.eigh(F.T @ F if is_tall else F @ F.T)
+def ridge(table: Table) -> tuple[float, float]:
+    """The variance of the weights, and the noise, at the highest peak of the evidence."""
+    F, y, count, is_tall = table.rows.F, table.rows.y, table.count, table.rows.gram is not None
+    values, basis = torch.linalg.eigh(table.rows.gram if is_tall else F @ F.T)
     is_mode = values > len(values) * torch.finfo(F.dtype).eps * values[-1]
     values, basis = values[is_mode], basis[:, is_mode]
     modes = (y @ F) @ basis / values.sqrt() if is_tall else y @ basis
@@ -110,4 +109,4 @@ def ridge(F: Tensor, y: Tensor, count: float) -> Ridge:
         best = int((count * misfit.log() + gains.log().sum(-1) + ratios.log()).argmin())
         low, high = (math.log10(ratios[i]) for i in (max(best - 1, 0), min(best + 1, _GRID - 1)))
     noise = float(misfit[best]) / count
-    return Ridge(float(ratios[best]) * noise, noise)
+    return float(ratios[best]) * noise, noise

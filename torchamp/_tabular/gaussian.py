@@ -85,4 +85,5 @@ def known_from(precision: Tensor, spread: Tensor) -> Tensor:
 
 def _root_of_identity_plus(matrix: Tensor) -> Tensor:
     matrix.diagonal().add_(1)
-    return torch.linalg.cholesky(matrix)
+    root, has_failed = torch.linalg.cholesky_ex(matrix)
+    return root * torch.nan if has_failed else root  # which ends the run as diverged

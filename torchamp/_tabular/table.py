@@ -1,21 +1,24 @@
-"""A user's table in standard units, and the form of what is learned from it."""
+"""A user's table, in standard units."""
 
 import dataclasses
 import hashlib
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
-from torchamp._engine.result import Status
+from torchamp._tabular.gaussian import Rows
 from torchamp.operators import Standardised
 from torchamp.operators._base import Operator
 from torchamp.operators._column_moments import column_factors, column_moments, standardised_blocks
 from torchamp.operators._dense import Dense
 from torchamp.operators._intake import as_matrix, as_operator
 
+_DENSE_UP_TO = 2**22  # entries; a larger sparse matrix stays sparse
 _DOUBLE_UP_TO = 2**24  # entries; beyond, float32 halves the time
 # Variances are stored in the table's units, and must stay well inside the range of float64.
 _LARGEST_UNIT = 1e140
@@ -40,29 +43,47 @@ class Table:
     level: float
     unit: float
 
-    @property
+    @cached_property
     def varies(self) -> Tensor:
         return self.factors > 0
 
-    @property
+    @cached_property
     def count(self) -> float:
         return float(self.weights.sum())
 
-    @property
+    @cached_property
     def log_odds(self) -> float:
+        """The intercept while the weights are zero."""
+        if not self.is_binary:
+            return 0.0
         return math.log(self.weights[self.y > 0].sum() / self.weights[self.y < 0].sum())
 
-    @property
+    @cached_property
     def information(self) -> float:
         """What a sample says of its field while the weights are zero: p (1 - p) if binary."""
         return 0.25 / math.cosh(self.log_odds / 2) ** 2 if self.is_binary else 1.0
 
-    @property
+    @cached_property
     def targets(self) -> Tensor:
         """The labels with mean 0 and variance 1, binary ones too."""
         if not self.is_binary:
             return self.y
         return (self.y - math.tanh(self.log_odds / 2)) / math.sqrt(4 * self.information)
+
+    @cached_property
+    def dense(self) -> Tensor:
+        return self.F.to_dense().double()
+
+    @cached_property
+    def rows(self) -> Rows:
+        """For the targets, as if they were continuous labels."""
+        return Rows(self.dense, self.targets, self.weights)
+
+    def widened(self, values: np.ndarray) -> np.ndarray:
+        """Values for the columns of F, with zeros put in for the constant columns."""
+        filled = np.zeros((*values.shape[:-1], len(self.varies)))
+        filled[..., self.varies.numpy()] = values
+        return filled
 
     def error_of(self, predicted: Tensor) -> float:
         """The share of the labels' variance that these predictions of them leave."""
@@ -73,28 +94,10 @@ class Table:
         return error * (1 + _CLEAR_DEVIATIONS * math.sqrt(2 / len(self.y))) + _CLEAR_SHARE < other
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Belief:
-    """`LinearPosterior` in a `Table`'s units. The field is level + mean . (F - centre)."""
-
-    mean: Tensor
-    variance: Tensor
-    inclusion: Tensor
-    spread: Tensor
-    known: Tensor
-    centre: Tensor
-    level: float
-    level_variance: float
-    noise: float
-    density: float
-    error: float  # the share of the labels' variance that it should leave on new rows
-    method: str
-    steps: int
-    status: Status
-
-
 def prepare(X: Any, y: np.ndarray, sample_weight: Any, is_binary: bool) -> Table:
-    """X is an array or a CSR matrix."""
+    """X is an array or a SciPy sparse matrix."""
+    if scipy.sparse.issparse(X):
+        X = X.toarray() if math.prod(X.shape) <= _DENSE_UP_TO else X.tocsr()
     X, y, counts = _weighted_rows(X, np.asarray(y, dtype=np.float64), sample_weight)
     if is_binary and np.ptp(y) == 0:
         raise ValueError("Only one class has any weight. Give some weight to rows of both classes.")
