@@ -73,7 +73,7 @@ def run_kernels() -> None:
         _, data = model.sample(200, 100.0, seed=0)
         state = ta.solve(ta.GAMP(model), data, max_steps=3, tol=0).state
         slow, fast = (
-            functools.partial(channel.score, data.y, state._omega, state._V)
+            functools.partial(channel.score, data.y, state.omega, state.V)
             for channel in (by_reference(model.channel), model.channel)
         )
         report(str(model.channel), seconds(slow, 1) / seconds(fast, 5), "times", at_least=10)

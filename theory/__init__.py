@@ -29,6 +29,9 @@ from theory._students.online import online_sgd
 from theory._students.real_data import ridge_curve
 from theory._students.saad_solla import saad_solla
 from theory._thresholds import phase_diagram, thresholds
+from torchamp._storage.record import enrol as _enrol
+
+_enrol()
 
 __all__ = [
     "Branch",

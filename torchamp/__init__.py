@@ -3,12 +3,13 @@
 >>> import torchamp as ta
 >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
 >>> teacher, data = model.sample(n=1000, alpha=2.0, seed=0)
->>> result = ta.solve(ta.GAMP(model), data)
+>>> result = ta.solve(model, data)
 >>> result.status.name, bool((result.mean == teacher).all())
 ('CONVERGED', True)
 """
 
 from torchamp import (
+    _families,
     _loading,
     _moved,
     channels,
@@ -23,8 +24,10 @@ from torchamp import (
 from torchamp._bilinear.data import DictionaryData
 from torchamp._bilinear.layer import BiGAMP
 from torchamp._bilinear.model import Dictionary
-from torchamp._coupling import CoupledAMP, CoupledGLM
+from torchamp._coupling.layer import CoupledAMP
+from torchamp._coupling.model import CoupledGLM
 from torchamp._engine.em import EM
+from torchamp._engine.family import FAMILIES as _FAMILIES
 from torchamp._engine.layer import Layer
 from torchamp._engine.loop import ConvergenceWarning, iterate, solve
 from torchamp._engine.model import Model
@@ -51,7 +54,11 @@ from torchamp._multilayer.data import MultiLayerData
 from torchamp._multilayer.layer import MultiLayerAMP
 from torchamp._multilayer.model import MultiLayer
 from torchamp._scoring.monitor import Monitor
+from torchamp._storage.record import enrol as _enrol
+from torchamp._storage.record import restore as restore  # which pickles name
 
+_FAMILIES.extend(_families.TABLE)
+_enrol()
 _moved.install()
 _loading.install()
 

@@ -1,25 +1,24 @@
 """Letting the default `torch.load` open what this package makes.
 
-That loader may call whatever it is allowed to name, with arguments from the file, and its list
+A record needs only `restore`. The rest of this file is for pickles of version 0, which name their
+classes, and it does not change. That loader may call whatever it is allowed to name, with arguments from the file, and its list
 serves the whole process. So it gets none of our constructors, some of which write files or call a
 user's function, and nothing of NumPy, which can take a file's bytes for pointers.
 """
 
 import abc
-import copyreg
 import enum
 import functools
 import inspect
 import sys
 from typing import Any, Generic
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchamp import _moved
-from torchamp._engine.result import Result, Training
 from torchamp._glm import architectures
+from torchamp._storage.record import restore
 
 # A class of ours is allowed if all its foreign bases are among these.
 _PLAIN_BASES = (object, tuple, enum.Enum, abc.ABC, Generic, nn.Module)
@@ -39,9 +38,7 @@ def install() -> None:
     allowed += [(kind, f"{_name(kind)}\n") for kind in classes if not issubclass(kind, enum.Enum)]
     # As pairs, these outlast a user's `with safe_globals(...)` of the same classes.
     allowed += [(kind, _name(kind)) for kind in _CONTAINERS]
-    torch.serialization.add_safe_globals(allowed)
-    for record in Result, Training:
-        copyreg.pickle(record, _without_arrays)
+    torch.serialization.add_safe_globals([*allowed, (restore, "torchamp.restore")])
 
 
 def _members() -> dict[str, Any]:
@@ -88,20 +85,8 @@ def _blank_maker(kind: Any) -> type:
     return type(kind.__name__, (), {"__new__": lambda _, *fields: kind.__new__(kind, *fields)})
 
 
-def _without_arrays(record: Any) -> tuple[Any, ...]:
-    """A batch's steps and statuses are stored as lists."""
-    arrays = {
-        name: (value.ravel().tolist(), value.dtype.str, value.shape)
-        for name, value in vars(record).items()
-        if isinstance(value, np.ndarray)
-    }
-    others = {name: value for name, value in vars(record).items() if name not in arrays}
-    return _rebuilt, (type(record), arrays), others
-
-
 def _rebuilt(kind: Any, arrays: dict[str, Any]) -> Any:
-    """Pickles name this function, so it keeps its name and its module."""
+    """A result with its arrays. Pickles name this function, so it keeps its name and module."""
     record = kind.__new__(kind)
-    for name, (entries, dtype, shape) in arrays.items():
-        vars(record)[name] = np.fromiter(entries, str(dtype)).reshape(shape)
+    record.__setstate__({"_arrays": arrays})
     return record

@@ -24,6 +24,7 @@ MODULES = {
     "torchamp._alignment": "torchamp._scoring.alignment",
     "torchamp._amp_layer": "torchamp._engine.amp_layer",
     "torchamp._architectures": "torchamp._glm.architectures",
+    "torchamp._bilinear.consensus": "torchamp._bilinear.searches",
     "torchamp._centring": "torchamp._glm.centring",
     "torchamp._data": "torchamp._glm.data",
     "torchamp._em": "torchamp._glm.em",
@@ -64,6 +65,7 @@ MODULES = {
 }
 # Names that did not go with the rest of their module.
 NAMES = {
+    "torchamp._bilinear.consensus.Learned": "torchamp._bilinear.learned.LearnedVersion0",
     "torchamp._em.EM": "torchamp._engine.em.EM",
     "torchamp._solver.Layer": "torchamp._engine.layer.Layer",
 }

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torchamp._bilinear.estimator import AMPDictionaryLearning
 from torchamp._engine.result import Status
 from torchamp._factor_graphs import communities
+from torchamp._storage.record import enrol
 from torchamp._tabular import classify, regress
 from torchamp._tabular.regression import MAX_STEPS
 from torchamp._tabular.table import checked_weights
@@ -232,6 +233,7 @@ class BPCommunities(ClusterMixin, BaseEstimator):
     order. Directions, weights, loops and repeats are ignored. A doubtful fit gives a warning.
 
     Args:
+        n_groups: how many groups to look for.
         degree_corrected: let each node have its own degree. Without that, the groups of a real
             network are often its hubs and its leaves.
         max_iter, tol: the most steps of BP, and the change in the marginals at which it stops.
@@ -240,7 +242,10 @@ class BPCommunities(ClusterMixin, BaseEstimator):
     Attributes:
         labels_, marginals_: each node's likeliest group, and its probability of each. Groups are
             numbered from the largest. A node with no edge has the marginals `shares_`.
-        shares_, affinities_, evidence_: as in `graphs.Communities`.
+        shares_, affinities_, evidence_, status_, doubts_: as in `graphs.Communities`.
+
+    References:
+        Decelle, Krzakala, Moore and Zdeborová, Phys. Rev. E 84, 066106 (2011).
 
     >>> import networkx
     >>> BPCommunities(2).fit(networkx.barbell_graph(8, 0)).marginals_.max(1).round(2).min().item()
@@ -268,8 +273,9 @@ class BPCommunities(ClusterMixin, BaseEstimator):
             tol=self.tol,
             seed=self.random_state or 0,
         )
-        for note in found.notes:
-            warnings.warn(note, ConvergenceWarning, stacklevel=2)
+        self.status_, self.doubts_ = found.status, found.doubts
+        for doubt in found.doubts:
+            warnings.warn(doubt, ConvergenceWarning, stacklevel=2)
         self.labels_, self.marginals_ = found.marginals.argmax(1), found.marginals
         self.shares_, self.affinities_ = found.shares, found.affinities
         self.evidence_, self.n_iter_ = found.evidence, found.steps
@@ -279,3 +285,6 @@ class BPCommunities(ClusterMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.pairwise = tags.input_tags.positive_only = True
         return tags
+
+
+enrol()

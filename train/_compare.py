@@ -12,6 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 import torchamp as ta
+from torchamp._storage.record import enrol
 from train._families import family_of
 from train._glm import summaries
 from train._glm.contest import missing_jobs, trials_of
@@ -176,3 +177,6 @@ def _report(family: GLMFamily, contest: Contest, rows: list[Row]) -> Comparison:
     return Comparison(
         table=results.table, tuning=tuning, figure=figure, folder=output.folder, cost_figure=costs
     )
+
+
+enrol()

@@ -13,6 +13,7 @@ import torch
 from matplotlib.figure import Figure
 
 import torchamp as ta
+from torchamp._storage.record import enrol
 from train._families import family_of
 from train._glm.mismatch import MismatchedFamily
 from train._sweeps import report
@@ -142,3 +143,6 @@ def _run(
         estimate = method.fit(data)
         rows[method.name] = measured_row(model, estimate, teacher, seed, ta.Status.CONVERGED)
     return [{"method": method, settings.control: value, **row} for method, row in rows.items()]
+
+
+enrol()

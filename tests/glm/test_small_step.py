@@ -73,7 +73,7 @@ def test_each_step_is_the_general_one(name, damping):
     for _ in range(25):
         found, expected = small(state, data), general(state, data)
         # Near recovery V is tiny, and it magnifies the rounding of omega.
-        slack = 1e-9 + 1e-14 / float(expected._V.sqrt())
+        slack = 1e-9 + 1e-14 / float(expected.V.sqrt())
         for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=True):
             assert_close(ours, theirs, rtol=0, atol=slack * (1e-3 + float(theirs.abs().max())))
         assert_close(small.change(state, found, data), general.change(state, expected, data))

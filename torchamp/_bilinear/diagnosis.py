@@ -31,7 +31,7 @@ def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[
     sensors, samples = data.Y.shape[-2:]
     seen = torch.ones_like(data.Y, dtype=torch.bool) if data.observed is None else data.observed
     unknowns = model._unknowns(data.atoms, sensors, samples)
-    squares, expected = (part.sum((-2, -1)) for part in (state._score.square(), state._curvature))
+    squares, expected = (part.sum((-2, -1)) for part in (state.g.square(), state.c))
     found = {
         f"Y has fewer known entries than there are unknowns, {unknowns:.0f}. Give more samples, "
         "or ask for fewer atoms.": seen.sum((-2, -1)).expand(data.batch_shape) < unknowns,
@@ -89,7 +89,7 @@ def _log_ratios_for_other_codes(
     """For each code, ln Z less the prior's: for a normal law with its moments, and for zeros."""
     if is_normal(model.prior):  # and the atoms are told apart by their own prior
         return None
-    A, B = (parts(part, data)[1].double() for part in (state._precision, state._field))
+    A, B = (parts(part, data)[1].double() for part in (state.A, state.B))
     A, normal = A.clamp(min=1e-12), Gaussian(*map(float, model.prior.mean_and_variance()))
     try:
         own = model.prior.log_noisy_density(A, B)

@@ -10,8 +10,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from torchamp._bilinear.consensus import AGREEING
 from torchamp._bilinear.learned import learn
+from torchamp._bilinear.searches import AGREEING
 from torchamp._core.arguments import as_count
 from torchamp._engine.result import Status
 

@@ -1,7 +1,5 @@
 """AMP for a product of two unknown matrices."""
 
-import dataclasses
-import math
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torchamp._bilinear.data import DictionaryData
 from torchamp._bilinear.diagnosis import doubts
 from torchamp._bilinear.model import Dictionary
 from torchamp._bilinear.state import BiGAMPState, parts
+from torchamp._bilinear.step import WARMING_STEPS, PlainBiGAMP, Warmed, labels_of
 from torchamp._core.arguments import Parameter, as_count, as_parameter, constant, describe
 from torchamp._core.precision import full_precision
 from torchamp._core.random import Stream, generator
@@ -19,12 +18,13 @@ from torchamp._core.tensors import as_inputs
 from torchamp._engine.amp_layer import BLOWN_UP
 from torchamp._engine.layer import Layer
 from torchamp._engine.origins import require_own_data
+from torchamp._engine.step import Pass, Preceded, Step
+from torchamp._remedies.damped import Damped
 
 _DAMPING = 0.75
 # The heat, as a share of E z^2, falls geometrically between these while the run cools,
 _HOT, _COOL = 0.3, 0.01
 _QUENCH = 0.85  # and from then on by this factor in each step.
-_WARMING_STEPS = 10  # in which the codes catch up with atoms that stand still
 _START_VARIANCE = 0.1  # of an entry of a random D, as a share of its prior's
 
 
@@ -44,11 +44,16 @@ class BiGAMP(Layer[BiGAMPState]):
     codes never are, and they keep the atoms trembling, so use tol=1e-3.
 
     Args:
+        model: a `Dictionary`.
         damping: the old value's weight; by default 0.75. Below 0.5 most runs diverge.
         cooling: the steps over which the heat falls from 0.3 to 0.01 of E z^2, after which it soon
             vanishes. More find more atoms. It is 400 by default, or 0 given a `start`.
         start: "random", or the atoms to start from, (M, N) or (*batch, M, N).
         seed: of the random start.
+
+    References:
+        Parker, Schniter and Cevher, IEEE Trans. Signal Process. 62, 5839 (2014). Kabashima et al.,
+        IEEE Trans. Inf. Theory 62, 4228 (2016).
 
     >>> import torchamp as ta
     >>> model = ta.Dictionary(ta.priors.GaussBernoulli(0.15), ta.channels.Linear(1e-4))
@@ -59,7 +64,6 @@ class BiGAMP(Layer[BiGAMPState]):
     """
 
     parameter_ranges = {"damping": (0, 1)}
-    _method = "amp"
 
     def __init__(
         self,
@@ -92,7 +96,7 @@ class BiGAMP(Layer[BiGAMPState]):
             raise TypeError(f"data must be a DictionaryData(Y, atoms), got {type(data).__name__}.")
         Y, model = data.Y, self.model
         if not Y.is_meta:
-            model.channel._check_labels(self._labels(data))
+            model.channel._check_labels(labels_of(model, data))
         shape = (*data.batch_shape, Y.shape[-1], data.atoms)
         codes, code_variance = (part.expand(shape) for part in model.prior.mean_and_variance(Y))
         D = self._first_atoms(data)
@@ -103,12 +107,12 @@ class BiGAMP(Layer[BiGAMPState]):
             mean=mean,
             variance=torch.cat([atom_variance, code_variance], -2),
             _memory=mean.clone(),
-            _precision=torch.zeros_like(mean),
-            _field=torch.zeros_like(mean),
-            _score=zeros,
-            _curvature=zeros,
-            _reaction=zeros,
-            _spread=zeros,
+            A=torch.zeros_like(mean),
+            B=torch.zeros_like(mean),
+            g=zeros,
+            c=zeros,
+            R=zeros,
+            V=zeros,
             _clock=Y.new_zeros(data.batch_shape),
             _origin=data._sketch,
         )
@@ -128,68 +132,16 @@ class BiGAMP(Layer[BiGAMPState]):
     def forward(self, state: BiGAMPState, data: DictionaryData) -> BiGAMPState:
         require_own_data(state, data)
         with full_precision(data.Y):
-            return self._to_the_factors(self._to_the_entries(state, data), data)
+            return self._step(state, data)(state, data)
 
-    def _to_the_entries(self, state: BiGAMPState, data: DictionaryData) -> BiGAMPState:
-        """From the two factors to what the channel says of each entry of their product."""
-        channel, n, step = self.model.channel, data.atoms, 1 - constant(self.damping, data.Y)
-        # The first variances have nothing to be damped towards.
-        pace = torch.where(state._clock[..., None, None] == 0, 1, step)
-        (D, codes), (D2, codes2) = parts(state.mean, data), parts(state.mean.square(), data)
-        vD, v_codes = parts(state.variance, data)
-        reaction = (D2 / n) @ v_codes.mT + (vD / n) @ codes2.mT
-        spread = state._spread.lerp(reaction + (vD / n) @ v_codes.mT, pace)
-        reaction = state._reaction.lerp(reaction, pace)
-
-        omega = (D / math.sqrt(n)) @ codes.mT - reaction * state._score
-        least = max(torch.finfo(data.Y.dtype).eps, channel.smallest_variance)
-        extra = self._power(data) * (self._heat(state)[..., None, None] + least)
-        g, dg = channel.score(self._labels(data), omega, spread + extra)
-        if data.observed is not None:
-            g, dg = g.where(data.observed, 0), dg.where(data.observed, 0)
-        return dataclasses.replace(
-            state,
-            _memory=state._memory.lerp(state.mean, step),
-            _score=state._score.lerp(g, step),
-            _curvature=state._curvature.lerp(-dg, pace),
-            _reaction=reaction,
-            _spread=spread,
-        )
-
-    def _to_the_factors(self, state: BiGAMPState, data: DictionaryData) -> BiGAMPState:
-        def gathered(entries: Tensor, stacked: Tensor) -> Tensor:
-            """For each factor, the sum over its row or column of Y, weighted by the other."""
-            D, codes = parts(stacked, data)
-            return torch.cat([entries @ codes, entries.mT @ D], -2)
-
-        memory, n = state._memory, data.atoms
-        A = gathered(state._curvature, memory.square()).relu() / n
-        echo = gathered(state._curvature, state.variance) / n
-        B = gathered(state._score, memory) / math.sqrt(n) + memory * (A - echo).relu()
-        (A_atoms, A_codes), (B_atoms, B_codes) = parts(A, data), parts(B, data)
-        is_warming = state._clock[..., None, None] < _WARMING_STEPS
-        moments = zip(
-            (state.mean, state.variance),
-            self.model.atom_prior.denoise(A_atoms, B_atoms),
-            self.model.prior.denoise(A_codes, B_codes),
-            strict=True,
-        )
-        mean, variance = (
-            torch.cat([torch.where(is_warming, parts(old, data)[0], atoms), codes], -2)
-            for old, atoms, codes in moments
-        )
-        return dataclasses.replace(
-            state, mean=mean, variance=variance, _precision=A, _field=B, _clock=state._clock + 1
-        )
-
-    def _labels(self, data: DictionaryData) -> Tensor:
-        """Y, with a possible label where it is missing."""
-        labels = self.model.channel.labels
-        return (
-            data.Y
-            if data.observed is None or not labels
-            else data.Y.where(data.observed, labels[0])
-        )
+    def _step(self, state: BiGAMPState, data: DictionaryData) -> Step[BiGAMPState]:
+        least = max(torch.finfo(data.Y.dtype).eps, self.model.channel.smallest_variance)
+        heat = self._power(data) * (self._heat(state)[..., None, None] + least)
+        plain, weight = PlainBiGAMP(self.model, heat), constant(self.damping, data.Y)
+        of_variances = weight * (state._clock > 0)  # the first have nothing to be damped towards
+        variances = Damped(Pass(plain.variances), of_variances, ("R", "V"))
+        scores = Damped(Damped(Pass(plain.scores), weight, ("g", "_memory")), of_variances, ("c",))
+        return Warmed(Preceded(plain, variances, scores))
 
     def _power(self, data: DictionaryData) -> Tensor:
         """E z^2, for a D or an X of zero mean."""
@@ -213,10 +165,10 @@ class BiGAMP(Layer[BiGAMPState]):
         )
         moved = (after - before).square().mean(-1).median(-1).values / power
         moves = torch.maximum(turned, moved).sqrt() / (1 - constant(self.damping, data.Y))
-        heat = power * self._heat(old) * new._curvature.mean((-2, -1)).abs()
-        size = after.square().mean((-2, -1)) + new._spread.mean((-2, -1))
+        heat = power * self._heat(old) * new.c.mean((-2, -1)).abs()
+        size = after.square().mean((-2, -1)) + new.V.mean((-2, -1))
         is_bounded = (size < BLOWN_UP * power) & new.variance.sum((-2, -1)).isfinite()
-        change = torch.maximum(moves, heat) + (new._clock <= _WARMING_STEPS)
+        change = torch.maximum(moves, heat) + (new._clock <= WARMING_STEPS)
         return torch.where(is_bounded, change, torch.inf)
 
     def doubts(self, state: BiGAMPState, data: DictionaryData) -> dict[str, Tensor]:
@@ -225,6 +177,3 @@ class BiGAMP(Layer[BiGAMPState]):
 
     def extra_repr(self) -> str:
         return describe(self)
-
-
-Dictionary.default_layer = BiGAMP

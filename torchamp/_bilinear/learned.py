@@ -1,6 +1,6 @@
 """Learning a dictionary with no tuning, from samples in any units and any number of sensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from torchamp._bilinear.angles import unit
 from torchamp._bilinear.annealed_em import energies, regressed
 from torchamp._bilinear.array_layer import Samples
 from torchamp._bilinear.coders import Parameters, encode, sum_over_states
-from torchamp._bilinear.consensus import Consensus
+from torchamp._bilinear.searches import Consensus
 from torchamp._bilinear.tails import Tails, learn_tails
 from torchamp._engine.result import Status
 
@@ -33,6 +33,16 @@ class Learned(NamedTuple):
         else:
             codes = sum_over_states(Samples(Y), parameters, *self.tails).codes
         return self.scale * np.linalg.norm(parameters.atoms, axis=0)[:, None] * codes
+
+
+class LearnedVersion0:
+    """What a pickle with no record calls. It held one doubt, or none, and no status."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        components, noise, is_confirmed, starts, doubt, *rest = fields
+        failed = Status.UNRELIABLE if is_confirmed.all() else Status.MAX_STEPS
+        ending = (failed, (doubt,)) if doubt else (Status.CONVERGED, ())
+        return Learned(components, noise, is_confirmed, starts, *ending, *rest)
 
 
 def learn(Y: np.ndarray, count: int, most_starts: int, rng: np.random.Generator) -> Learned:

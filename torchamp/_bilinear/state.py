@@ -7,23 +7,24 @@ from torch import Tensor
 from torchamp._bilinear.data import DictionaryData
 from torchamp._engine.origins import Sketch
 from torchamp._engine.states import SHARED
+from torchamp._storage.record import HasUpgrades
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BiGAMPState:
+class BiGAMPState(HasUpgrades):
     """`mean` and `variance` are as in `Result`. The other fields are the layer's own."""
 
     # Shaped like the teacher: the atoms, stacked on a row of codes for each sample.
     mean: Tensor
     variance: Tensor
-    _memory: Tensor  # the damped mean, from which the fields are made
-    _precision: Tensor  # A, as the priors last saw it
-    _field: Tensor  # B
+    _memory: Tensor  # the damped mean, from which A and B are made
+    A: Tensor
+    B: Tensor
     # Shaped like Y, and damped.
-    _score: Tensor  # g
-    _curvature: Tensor  # -dg
-    _reaction: Tensor  # how far D X / sqrt(N) moved in answer to its own g, for each unit of g
-    _spread: Tensor  # its variance
+    g: Tensor
+    c: Tensor  # -dg
+    R: Tensor  # how far D X / sqrt(N) moved in answer to its own g, for each unit of g
+    V: Tensor  # its variance
     _clock: Tensor  # steps so far, (*batch,)
     _origin: Sketch | None = dataclasses.field(default=None, metadata=SHARED)
 

@@ -30,7 +30,7 @@ class Units:
         return matrices.mean(-1 - 2 * len(self.shape), keepdim=True)
 
     def apply(self, matrix: Tensor, vectors: Tensor) -> Tensor:
-        """A shared matrix times each row's vector."""
+        """Each row's vector, times a shared matrix or its own."""
         return matrix * vectors
 
     def gram(self, left: Tensor, right: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Units:
         )
 
     def size(self, matrix: Tensor) -> Tensor:
-        """The mean eigenvalue of a shared matrix, of shape (*batch,)."""
+        """The mean eigenvalue, over rows too, of shape (*batch,)."""
         return self.columns(self.diagonal(matrix)).mean((-2, -1))
 
     def at_least(self, matrix: Tensor, floor: Tensor) -> Tensor:
@@ -89,6 +89,8 @@ class _Several(Units):
 
     # Products are taken in float64, which autocast and TF32 leave alone.
     def apply(self, matrix: Tensor, vectors: Tensor) -> Tensor:
+        if matrix.shape[-3] > 1:
+            return (matrix * vectors[..., None, :]).sum(-1).to(vectors.dtype)
         return (vectors.double() @ matrix.squeeze(-3).mT.double()).to(vectors.dtype)
 
     def gram(self, left: Tensor, right: Tensor) -> Tensor:
@@ -125,10 +127,17 @@ class _Several(Units):
         return covariance + torch.diag_embed(shift + rounding)
 
     def denoise(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
-        return prior.denoise_coupled(A.squeeze(-3), B)[1:]
+        _, mean, covariance = self._posterior(prior, A, B)
+        return mean, covariance
 
     def log_partition(self, prior: Any, A: Tensor, B: Tensor) -> Tensor:
-        return prior.denoise_coupled(A.squeeze(-3), B)[0]
+        return self._posterior(prior, A, B)[0]
+
+    def _posterior(self, prior: Any, A: Tensor, B: Tensor) -> tuple[Tensor, ...]:
+        if A.shape[-3] == 1:
+            return prior.denoise_coupled(A.squeeze(-3), B)
+        found = prior.denoise_coupled(A, B[..., None, :])  # each row, with its own A, is a member
+        return tuple(torch.squeeze(part, B.dim() - 1) for part in found)
 
 
 def positive_part(matrix: Tensor) -> Tensor:

@@ -8,28 +8,66 @@ from torch import Tensor
 
 from torchamp._core.arguments import Parameter, constant
 from torchamp._core.precision import full_precision
-from torchamp._core.ranges import DAMPING, POSITIVE
+from torchamp._core.units import Units
 from torchamp._coupling.layout import Layout, spread, sums
 from torchamp._coupling.matrix_checks import design_doubts
 from torchamp._coupling.model import CoupledGLM
-from torchamp._engine.amp_layer import AMPLayer, AMPState, damped
-from torchamp._engine.learnable import Learnable
-from torchamp._engine.origins import require_own_data
-from torchamp._engine.states import SHARED, select
+from torchamp._engine.amp_layer import STEP_KNOBS, AMPLayer, AMPState
+from torchamp._engine.family import refuse_if
+from torchamp._engine.fit import Fit, misfit
+from torchamp._engine.learnable import Offer
+from torchamp._engine.states import SHARED
+from torchamp._engine.step import Step
 from torchamp._glm import diagnosis
 from torchamp._glm.data import GLMData, as_data
-from torchamp._glm.layer import LEAST_CURVATURE, PINNED_ERROR
 from torchamp._glm.starts import Starts
-from torchamp.operators._intake import as_operator
+from torchamp._remedies.damped import Adapted, Damped
+from torchamp._remedies.floored import Floored
+from torchamp._remedies.held import Held
 from torchamp.operators._products import Products
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CoupledState(AMPState):
-    """`_precision` has one entry for each block."""
+    """`A` has one entry for each block."""
 
-    _score: Tensor  # g
+    g: Tensor
     _layout: Layout = dataclasses.field(metadata=SHARED)
+
+
+class _PlainCoupled(Step[CoupledState]):
+    sends = ("g", "A", "B")
+
+    def __init__(self, layer: "CoupledAMP", least_variance: Tensor) -> None:
+        self.layer, self.glm, self.least_variance = layer, layer.model.uncoupled, least_variance
+
+    def messages(self, state: CoupledState, data: GLMData) -> CoupledState:
+        layer, layout, F, a = self.layer, state._layout, self.layer._products(data), state.mean
+        V = spread(layout.to_rows(state.variance).clamp(min=self.least_variance), layout.rows)
+        omega = F.multiply(a) - layer._onsager_scale * V * state.g
+        channel = self.glm.channel._served_by(layer.backend)
+        g, dg = channel.score(data.y, omega, layer._variance_scale * V)
+        A, power = layout.to_columns(torch.stack([-dg, g.square()]))
+        B = F.multiply_transposed(g) + spread(A, layout.columns) * a
+        return dataclasses.replace(state, g=g, A=A, B=B, _fit=Fit(misfit(Units(), power, A), power))
+
+    def estimate(self, state: CoupledState, data: GLMData) -> CoupledState:
+        a, v = self.glm.prior.denoise(spread(state.A, state._layout.columns), state.B)
+        return dataclasses.replace(state, mean=a, variance=v)
+
+
+class _FlooredBlocks(Floored):
+    """Each block has its own floor. Without it, those behind the wave forget their weights."""
+
+    def size(self, power: Tensor) -> Tensor:
+        return power
+
+    def error_and_count(self, state: CoupledState) -> tuple[Tensor, Tensor]:
+        counts = constant(state._layout.columns, state.variance)
+        return sums(state.variance, state._layout.columns) / counts, counts
+
+    def times(self, A: Tensor, state: CoupledState) -> Tensor:
+        return spread(A, state._layout.columns) * state.mean
 
 
 class CoupledAMP(AMPLayer[CoupledState]):
@@ -43,7 +81,11 @@ class CoupledAMP(AMPLayer[CoupledState]):
     F may be in any form, as long as its blocks are where the model's design has them.
 
     Args:
+        model: a `CoupledGLM`.
         damping, start, start_variance, seed, backend: as in `GAMP`. There is no spectral start.
+
+    References:
+        Krzakala, Mézard, Sausset, Sun and Zdeborová, Phys. Rev. X 2, 021005 (2012).
 
     >>> import torchamp as ta
     >>> design = {"blocks": 4, "width": 1, "forward": 0.1, "seed_alpha": 0.5}
@@ -55,11 +97,8 @@ class CoupledAMP(AMPLayer[CoupledState]):
     """
 
     model: CoupledGLM
-
-    # What an unrolled net may change in its copy of the layer. These values change nothing.
-    _extra_damping: Parameter = 0.0
-    _onsager_scale: Parameter = 1.0
-    _variance_scale: Parameter = 1.0
+    _offer = Offer(STEP_KNOBS, model_path="model.uncoupled.")
+    _as_data = staticmethod(as_data)
 
     def __init__(
         self,
@@ -86,98 +125,48 @@ class CoupledAMP(AMPLayer[CoupledState]):
             if not y.is_meta:
                 diagnosis.check_data(glm, F, y, unit, is_plain=True)
             starts = Starts(glm, glm.prior, F, y, unit, self.seed)
-            if isinstance(self.start, str):
-                mean, variance, _ = starts.named(self.start)
-            else:
-                mean, variance, _ = starts.chosen(self.start, self.start_variance)
+            mean, variance, _ = starts.at(self.start, self.start_variance)
         return CoupledState(
             mean=mean,
             variance=variance[..., None].expand_as(mean),
-            _precision=y.new_zeros(*unit.shape, self.model.blocks),
-            _field=torch.zeros_like(mean),
+            A=y.new_zeros(*unit.shape, self.model.blocks),
+            B=torch.zeros_like(mean),
             _update=torch.zeros_like(mean),
             _damping=torch.zeros_like(unit),
             _rho=starts.rho,
             _origin=data._sketch,
-            _score=torch.zeros_like(y),
+            g=torch.zeros_like(y),
             _layout=layout,
         )
 
-    def forward(self, state: CoupledState, data: GLMData) -> CoupledState:
-        """The next state. A member that has recovered its teacher to rounding error stays put."""
-        require_own_data(state, as_data(data))
-        with full_precision(data.y):
-            return self._next_state(state, data)
+    def _step(self, state: CoupledState, data: GLMData) -> Step[CoupledState]:
+        least = state._rho * self.model.uncoupled._resolution(state.mean)
+        step: Step[CoupledState] = _FlooredBlocks(_PlainCoupled(self, least), Units())
+        step = Adapted(Damped(step, self._weight(state)), Units(), self.damping)
+        return Held(step, is_certain=state.variance.mean(-1) <= least)
 
-    def doubts(self, state: CoupledState, data: GLMData) -> dict[str, Tensor]:
-        """Whether the estimate fits the labels, and whether F follows the design."""
+    def _diagnose(self, state: CoupledState, data: GLMData) -> dict[str, Tensor]:
         layout, F = state._layout, self._products(data)
-        with full_precision(data.y):
-            V = spread(layout.to_rows(state.variance), layout.rows)
-            return diagnosis.doubts(
-                self.model.uncoupled,
-                F,
-                data.y,
-                state,
-                torch.ones_like(state._damping),
-                F.multiply(state.mean) - V * state._score,
-                V,
-                state.variance.mean(-1),
-                lambda: design_doubts(F, layout),
-            )
-
-    def _next_state(self, state: CoupledState, data: GLMData) -> CoupledState:
-        glm, layout, F = self.model.uncoupled, state._layout, self._products(data)
-        floor = state._rho * glm._resolution(state.mean)
-        V = spread(layout.to_rows(state.variance).clamp(min=floor), layout.rows)
-        omega = F.multiply(state.mean) - self._onsager_scale * V * state._score
-        g, dg = glm.channel._served_by(self.backend).score(data.y, omega, self._variance_scale * V)
-        curvature, power = layout.to_columns(torch.stack([-dg, g.square()]))
-        A = torch.maximum(curvature, self._least_precision(state, power))
-        B = F.multiply_transposed(g) + spread(A, layout.columns) * state.mean
-        weight = state._damping + (1 - state._damping) * self._extra_damping
-        g, A, B = (
-            damped(new, old, weight)
-            for new, old in ((g, state._score), (A, state._precision), (B, state._field))
-        )
-        mean, variance = glm.prior.denoise(spread(A, layout.columns), B)
-        update = mean - state.mean
-        proposed = dataclasses.replace(
+        V = spread(layout.to_rows(state.variance), layout.rows)
+        return diagnosis.doubts(
+            self.model.uncoupled,
+            F,
+            data.y,
             state,
-            mean=mean,
-            variance=variance,
-            _score=g,
-            _precision=A,
-            _field=B,
-            _update=update,
-            _damping=self._adapted(state, update),
+            torch.ones_like(state._damping),
+            F.multiply(state.mean) - V * state.g,
+            V,
+            state.variance.mean(-1),
+            lambda: design_doubts(F, layout),
         )
-        fits = power.sum(-1) <= diagnosis.MISFIT * curvature.sum(-1)
-        return select(fits & (state.variance.mean(-1) <= floor), state, proposed)
-
-    def _least_precision(self, state: CoupledState, power: Tensor) -> Tensor:
-        """As in `GAMP`, but for each block.
-
-        Behind the wave, discrete weights are pinned, and no sample is left within sqrt(V) of a
-        kink. Unless a pinned block keeps its A, it forgets its solution, and the wave falls back.
-        """
-        columns, previous = state._layout.columns, state._precision
-        floor = LEAST_CURVATURE * power / (LEAST_CURVATURE * power * state._rho).clamp(min=1)
-        total = sums(state.variance, columns)
-        is_small = total < PINNED_ERROR * state._rho * constant(columns, total)
-        return torch.maximum(floor, (is_small & (previous * total < 1)) * previous)
-
-    def _learnable(self) -> dict[str, Learnable]:
-        """Under the names that `GAMP` has for them."""
-        parts = {name.removeprefix("uncoupled."): e for name, e in super()._learnable().items()}
-        return parts | {
-            "damping": Learnable("_extra_damping", DAMPING, is_usual=True),
-            "onsager": Learnable("_onsager_scale", POSITIVE, is_usual=True),
-            "variance": Learnable("_variance_scale", POSITIVE, is_usual=True),
-        }
 
     def _products(self, data: GLMData) -> Products:
         return self.model.uncoupled._products(data.F, self.backend)
 
-    def _gains_from_compiling(self, state: CoupledState, data: GLMData) -> bool:
-        return as_operator(data.F)._suits_a_graph(self.backend)
+
+def choose(model: CoupledGLM, data: GLMData) -> CoupledAMP:
+    layer = CoupledAMP(model)
+    layout = layer.init(data)._layout
+    if not data.y.is_meta:
+        refuse_if(design_doubts(layer._products(data), layout))
+    return layer

@@ -23,7 +23,7 @@ def design_doubts(F: Products, layout: Layout) -> dict[str, Tensor]:
     slack = _UNEVEN + _CHANCE * (2 / entries.clamp(min=1)).sqrt()
     return {
         "The blocks of F do not have the variances of the model's design. Use the model that F "
-        "was drawn from, or GAMP(model.uncoupled, variances='coordinate').": (
+        "was drawn from, or solve(model.uncoupled, data).": (
             (found - expected).abs() > slack * scale
         )
         .flatten(-2)

@@ -1,6 +1,8 @@
-"""What every AMP layer shares: its arguments, its damping and its stopping rule."""
+"""What every AMP layer shares: its arguments, the running of its step, and its stopping rule."""
 
+import abc
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -13,23 +15,29 @@ from torchamp._core.arguments import (
     as_count,
     as_number,
     as_parameter,
-    constant,
     describe,
+    is_zero,
 )
+from torchamp._core.precision import full_precision
+from torchamp._core.ranges import DAMPING, POSITIVE
 from torchamp._core.tensors import as_inputs
-from torchamp._core.units import per_member
+from torchamp._engine.backends import kernel_for
+from torchamp._engine.fit import Fit
 from torchamp._engine.layer import Layer
+from torchamp._engine.learnable import Learnable
 from torchamp._engine.model import Model
-from torchamp._engine.origins import Sketch
-from torchamp._engine.states import SHARED
+from torchamp._engine.origins import Sketch, require_own_data
+from torchamp._engine.states import SHARED, dimension
+from torchamp._engine.step import Step
+from torchamp._storage.record import HasUpgrades
 from torchamp.operators._base import BACKENDS
 
-# Two successive updates oscillate if the cosine of the angle between them is below this.
-OSCILLATING = -0.6
-# Each time that they do, the step shrinks: 1 - damping <- SHRINK (1 - damping),
-SHRINK = 0.75
-# but no further than this damping, beyond which a run would only seem to stand still.
-MOST_DAMPING = 0.95
+# What an unrolled net may learn of a step that has an Onsager term.
+STEP_KNOBS = {
+    "damping": Learnable("_extra_damping", DAMPING, is_usual=True),
+    "onsager": Learnable("_onsager_scale", POSITIVE, is_usual=True),
+    "variance": Learnable("_variance_scale", POSITIVE, is_usual=True),
+}
 # A move counts relative to |estimate|^2 / N + this share of E x^2, so that 0 can be converged to.
 LEAST_SIZE = 0.01
 # A run has diverged once |estimate|^2 / N + variance is this many times E x^2.
@@ -37,17 +45,21 @@ BLOWN_UP = 1e8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AMPState:
-    """`mean` and `variance` are as in `Result`. The other fields are the layer's own."""
+class AMPState(HasUpgrades):
+    """Each weight's posterior is P(x) exp(B . x - x . A x / 2), with this `mean` and `variance`.
 
-    mean: Tensor
-    variance: Tensor
-    _precision: Tensor  # A, as the prior last saw it
-    _field: Tensor  # B
+    Fields with an underscore belong to the remedies.
+    """
+
+    mean: Tensor = dimension(1)
+    variance: Tensor = dimension(2)
+    A: Tensor = dimension(-2)
+    B: Tensor = dimension(-1)
     _update: Tensor  # how the last step moved the mean
     _damping: Tensor  # for the next step, (*batch,); the first has nothing to damp towards
     _rho: Tensor = dataclasses.field(metadata=SHARED)  # the prior's E x^2
     _origin: Sketch | None = dataclasses.field(default=None, metadata=SHARED)  # of its data
+    _fit: Fit | None = None  # only within a step
 
 
 State = TypeVar("State", bound=AMPState)
@@ -55,7 +67,10 @@ State = TypeVar("State", bound=AMPState)
 
 class AMPLayer(Layer[State]):
     _starts: Collection[str] = ("auto", "random")
-    _method = "amp"
+    # What an unrolled net may change in its copy of the layer. These values change nothing.
+    _extra_damping: Parameter = 0.0  # on top of the layer's own
+    _onsager_scale: Parameter = 1.0
+    _variance_scale: Parameter = 1.0
 
     def __init__(
         self,
@@ -84,20 +99,48 @@ class AMPLayer(Layer[State]):
         self.seed = as_count("seed", seed, 0)
         self.backend = as_choice("backend", backend, BACKENDS)
 
-    def _adapted(self, state: State, update: Tensor, least: Tensor | float = 0.0) -> Tensor:
-        """The damping for the next step."""
-        if self.damping is not None:
-            return constant(self.damping, update).expand_as(state._damping)
-        # While state evolution holds, successive updates are orthogonal. One that undoes the last
-        # is the mark of an instability, from finite size or from the matrix.
-        units, new, old = self.model._units, update.detach(), state._update.detach()
-        lengths = units.mean_square(new).sqrt() * units.mean_square(old).sqrt()
-        oscillating = units.size(units.gram(new, old)) < OSCILLATING * lengths
-        raised = (1 - SHRINK + SHRINK * state._damping).clamp(max=MOST_DAMPING)
-        return torch.where(oscillating, raised, state._damping.clamp(min=least))
+    @abc.abstractmethod
+    def _step(self, state: State, data: Any) -> Step[State]:
+        """The plain step, inside its remedies."""
+
+    @abc.abstractmethod
+    def _diagnose(self, state: State, data: Any) -> dict[str, Tensor]:
+        """Whether the estimate fits the data, and whether they are what the plain step assumes."""
+
+    @staticmethod
+    def _as_data(data: Any) -> Any:
+        """Raise for data of another family."""
+        return data
+
+    def forward(self, state: State, data: Any) -> State:
+        require_own_data(state, self._as_data(data))
+        with full_precision(state.mean):
+            kernel = kernel_for(self, state, data)
+            if kernel and kernel.leap and (leap := kernel.leap(state, 1, -math.inf)).steps:
+                return leap.state
+            new = self._step(state, data)(state, data)
+        return new if new._fit is None else dataclasses.replace(new, _fit=None)
+
+    def shortcut(self, state: State, data: Any) -> State:
+        with full_precision(state.mean):
+            return self._step(state, data).shortcut(state, data)
+
+    def doubts(self, state: State, data: Any) -> dict[str, Tensor]:
+        with full_precision(state.mean):
+            return self._diagnose(state, data) | self._step(state, data).doubts(state, data)
+
+    def _weight(self, state: AMPState) -> Tensor:
+        """That of the old messages in this step."""
+        if is_zero(self._extra_damping):
+            return state._damping
+        return state._damping + (1 - state._damping) * self._extra_damping
 
     def change(self, old: State, new: State, data: Any) -> Tensor:
-        """The larger of the estimate's move and the variance's, as if the step were undamped."""
+        """Measure how far a step went.
+
+        Returns:
+            The larger of the estimate's move and the variance's, as if the step were undamped.
+        """
         units = self.model._units
         size, variance = units.mean_square(new.mean), units.size(units.average(new.variance))
         # Relative to the estimate, so that a slow escape from zero is not taken for rest.
@@ -110,8 +153,3 @@ class AMPLayer(Layer[State]):
 
     def extra_repr(self) -> str:
         return describe(self)
-
-
-def damped(new: Tensor, old: Tensor, weight: Tensor) -> Tensor:
-    """`weight` has the shape (*batch,)."""
-    return torch.lerp(new, old, per_member(weight, new).to(new.dtype))

@@ -38,7 +38,7 @@ class CompiledStep:
                 "The step could not be compiled, so it runs as usual. On the CPU, compile=True "
                 f"needs a C++ compiler such as g++. Torch says: {cause}",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=8,
             )
         self._call = _step_and_change
         return self._call(*arguments)

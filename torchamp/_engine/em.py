@@ -1,13 +1,14 @@
 """Learning a model's parameters by expectation-maximisation, as AMP runs."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
 
+from torchamp._engine.family import family_of
 from torchamp._engine.layer import Layer
-from torchamp._engine.learnable import Learnable
+from torchamp._engine.learnable import Offer
 from torchamp._engine.result import Result
 
 
@@ -30,6 +31,9 @@ class EM(Layer[Any]):
             variances and nonzero means. For a spiked matrix, "noise" and any of "row_scales",
             "column_scales" and "offsets"; by default all.
 
+    References:
+        Vila and Schniter, IEEE Trans. Signal Process. 61, 4658 (2013).
+
     >>> import torchamp as ta
     >>> truth = ta.GLM(ta.priors.GaussBernoulli(0.1), ta.channels.Linear(noise=1e-3))
     >>> guess = ta.GLM(ta.priors.GaussBernoulli(0.5), ta.channels.Linear(noise=0.1))
@@ -38,28 +42,22 @@ class EM(Layer[Any]):
     (0.1, 0.001)
     """
 
-    _method = "amp"
+    _offer = Offer(hidden=("layer",))  # EM learns all of it, and leaves an unrolled net nothing
 
     def __init__(self, layer: Layer[Any], learn: Collection[str] | None = None) -> None:
         super().__init__()
-        if getattr(layer, "_em_step", None) is None:
-            raise TypeError(
-                "Expected a layer that EM has rules for, such as GAMP(model), VAMP(model), "
-                f"LowRankAMP(model) or a subclass; got {type(layer).__name__}."
-            )
+        self.learn = _step_of(layer, learn).learn
         self.layer = layer
-        self.learn = layer._em_step(layer, learn).learn
 
     @functools.cached_property
     def _step(self) -> Layer[Any]:
         """The family's own rules. Not a submodule, so that `state_dict` names the layer once."""
-        return self.layer._em_step(self.layer, self.learn)
+        return _step_of(self.layer, self.learn)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_step"}
 
     def init(self, data: Any) -> Any:
-        """Check the data against the model, and build the state before the first step."""
         return self._step.init(data)
 
     def forward(self, state: Any, data: Any) -> Any:
@@ -71,21 +69,21 @@ class EM(Layer[Any]):
     def doubts(self, state: Any, data: Any) -> dict[str, Tensor]:
         return self._step.doubts(state, data)
 
-    def _result(self, state: Any, steps: Any, status: Any) -> Result:
-        return self._step._result(state, steps, status)
+    def shortcut(self, state: Any, data: Any) -> Any:
+        return self._step.shortcut(state, data)
 
-    def _hastened(self, state: Any, data: Any) -> Any:
-        return self._step._hastened(state, data)
-
-    def _over_ranks(self, data: Any) -> Callable[[Tensor], Tensor] | None:
-        return self.layer._over_ranks(data)
-
-    def _gains_from_compiling(self, state: Any, data: Any) -> bool:
-        return self.layer._gains_from_compiling(None, data)
-
-    def _learnable(self) -> dict[str, Learnable]:
-        """Nothing is left for an unrolled net to learn."""
-        return {}
+    def result(self, state: Any, steps: Any, status: Any) -> Result:
+        return self._step.result(state, steps, status)
 
     def extra_repr(self) -> str:
         return f"learn={self.learn}"
+
+
+def _step_of(layer: Layer[Any], learn: Collection[str] | None) -> Any:
+    rules = family_of(type(layer)).em
+    if rules is None or not isinstance(layer, Layer):
+        raise TypeError(
+            "Expected a layer that EM has rules for, such as GAMP(model), VAMP(model), "
+            f"LowRankAMP(model) or a subclass; got {type(layer).__name__}."
+        )
+    return rules(layer, learn)

@@ -1,28 +1,19 @@
 """One step of an iteration: what the loop asks of it."""
 
 import abc
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchamp._core.ranges import Bounds
 from torchamp._core.units import squared_modulus
-from torchamp._engine.learnable import Learnable, learnable_in, with_values
 from torchamp._engine.model import Model
 from torchamp._engine.result import Result
 from torchamp._engine.states import tensors_of, with_derived
 
 State = TypeVar("State")
-
-
-class Leap(NamedTuple):
-    """Several steps at once. For a batch, `steps` and `change` are tensors."""
-
-    state: Any
-    steps: Any
-    change: Any  # in the last of them
 
 
 class Layer(nn.Module, abc.ABC, Generic[State]):
@@ -51,26 +42,35 @@ class Layer(nn.Module, abc.ABC, Generic[State]):
     """
 
     parameter_ranges: Mapping[str, Bounds] = {}
-    # From this layer and the names to learn, the layer that `EM` runs. It lists them as `learn`.
-    _em_step: ClassVar[Any] = None
 
     @abc.abstractmethod
     def init(self, data: Any) -> State:
-        """The state before the first step."""
+        """Check the data, and begin a run on them.
+
+        Returns:
+            The state before the first step.
+        """
 
     @abc.abstractmethod
     def forward(self, state: State, data: Any) -> State:
-        """The next state. It must leave the old one, and the data, as they are."""
+        """Take one step. It must leave the old state, and the data, as they are.
+
+        Returns:
+            The next state.
+        """
 
     def change(self, old: State, new: State, data: Any) -> Tensor:
-        """How far each member of the batch moved, (*batch,). Not finite if it diverged.
+        """Measure how far a step went. A member of the batch stops once this is below `tol`.
 
-        A member stops once this is below `tol`. By default it is |new - old| / |new| for `mean`.
-        Where `mean` stood quite still, as a thresholded one may while the rest builds up, it is the
-        largest such ratio among the state's other vectors.
+        By default it is |new - old| / |new| for `mean`. Where `mean` stood quite still, as a
+        thresholded one may while the rest builds up, it is the largest such ratio among the state's
+        other vectors.
+
+        Returns:
+            One number for each member, (*batch,), which is not finite if the member diverged.
         """
         before, after = old.mean, new.mean  # type: ignore[attr-defined]
-        batch = self._batch_shape(after, data)
+        batch = _batch_shape(self, after, data)
         moved, others = _relative_change(before, after, batch), []
         for first, second in zip(tensors_of(old), tensors_of(new), strict=False):
             is_vector = second.dim() > len(batch) and second.shape == first.shape
@@ -84,63 +84,40 @@ class Layer(nn.Module, abc.ABC, Generic[State]):
         return moved
 
     def doubts(self, state: State, data: Any) -> dict[str, Tensor]:
-        """Reasons not to trust a final state, each with a mask of the members that it applies to.
+        """Look for reasons not to trust a final state.
 
         A member that has converged but is in doubt ends `UNRELIABLE`, with the reason as a warning.
+
+        Returns:
+            Each reason, as a sentence, with a mask of the members that it applies to, (*batch,).
         """
         return {}
 
-    def _hastened(self, state: State, data: Any) -> State:
-        """A state nearer to the same fixed point. `solve` asks for one now and then."""
+    def shortcut(self, state: State, data: Any) -> State:
+        """Jump ahead, if there is a way. `solve` asks before every 16th step, unless tol is 0.
+
+        Returns:
+            A state nearer to the end of the run. By default it is `state` itself.
+        """
         return state
 
-    def _batch_shape(self, mean: Tensor, data: Any) -> torch.Size:
-        if hasattr(data, "batch_shape"):
-            return torch.Size(data.batch_shape)
-        model = model_of(self)
-        return mean.shape[: -2 if model is not None and model.unit_count > 1 else -1]
+    def result(self, state: State, steps: Any, status: Any) -> Result:
+        """Report a state to the user.
 
-    def _result(self, state: Any, steps: Any, status: Any) -> Result:
+        Args:
+            steps, status: as in `Result`.
+
+        Returns:
+            By default, the state's `mean` and `variance`, and the layer's `model`.
+        """
         return Result(
-            mean=state.mean,
+            mean=state.mean,  # type: ignore[attr-defined]
             variance=getattr(state, "variance", None),  # type: ignore[arg-type]
             steps=steps,
             status=status,
             model=model_of(self),
             state=with_derived(state, None),
-            _method=self._method,
         )
-
-    @property
-    def _method(self) -> str:
-        """The name of its run in TensorBoard."""
-        return type(self).__name__.lower()
-
-    def _over_ranks(self, data: Any) -> Callable[[Tensor], Tensor] | None:
-        """If several processes share the data, a function that takes a maximum over them."""
-        return None
-
-    def _leap(self, state: State, data: Any, most: int, tol: float) -> Leap | None:
-        """Up to `most` steps, which for each member end once its change is at most `tol`.
-
-        `solve` asks while nobody watches. A layer answers if it can spare work between steps.
-        """
-        return None
-
-    def _is_watched(self, own_class: type) -> bool:
-        """Whether a subclass or a hook must see every step."""
-        is_hooked = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
-        return type(self) is not own_class or bool(is_hooked)
-
-    def _gains_from_compiling(self, state: State, data: Any) -> bool:
-        return True
-
-    def _learnable(self) -> dict[str, Learnable]:
-        return learnable_in(self)
-
-    def _tuned(self, values: Mapping[str, Any]) -> Self:
-        """The same layer, with these values at the paths of `_learnable`."""
-        return with_values(self, values)
 
 
 def as_layer(layer: object) -> Layer[Any]:
@@ -155,6 +132,13 @@ def as_layer(layer: object) -> Layer[Any]:
 def model_of(layer: object) -> Model | None:
     model = getattr(layer, "model", None)
     return model if isinstance(model, Model) else None
+
+
+def _batch_shape(layer: Layer[Any], mean: Tensor, data: Any) -> torch.Size:
+    if hasattr(data, "batch_shape"):
+        return torch.Size(data.batch_shape)
+    model = model_of(layer)
+    return mean.shape[: -2 if model is not None and model.unit_count > 1 else -1]
 
 
 def _member_sums(values: Tensor, batch: torch.Size) -> Tensor:

@@ -32,9 +32,26 @@ class Learnable(NamedTuple):
         return self.bounds in (None, REAL) or bool(self.start(layer).isfinite().all())
 
 
+class Offer(NamedTuple):
+    """How a built-in layer amends what `parameter_ranges` declare. It keeps this as `_offer`.
+
+    Attributes:
+        knobs: numbers of the step itself, which a subclass's own ranges add to and never replace.
+        hidden: the parts whose parameters have no effect on a step.
+        learns_own: whether a subclass's own parameters are learned by default.
+        model_path: where the prior and the channel are.
+    """
+
+    knobs: Mapping[str, Learnable] = {}
+    hidden: tuple[str, ...] = ()
+    learns_own: bool = True
+    model_path: str = "model."
+
+
 def learnable_in(layer: nn.Module) -> dict[str, Learnable]:
-    """Every parameter and every declared number. Names within the model drop "model."."""
-    found = {}
+    """Every knob, parameter and declared number. The model's are named as in "prior.mean"."""
+    offer: Offer = getattr(layer, "_offer", Offer())
+    found = dict(offer.knobs)
     for prefix, module in layer.named_modules():
         ranges = {n: REAL for n, p in module.named_parameters(recurse=False) if p.requires_grad}
         if isinstance(module, Prior | Channel):
@@ -42,12 +59,24 @@ def learnable_in(layer: nn.Module) -> dict[str, Learnable]:
         elif hasattr(module, "parameter_ranges"):
             ranges |= checked_ranges(module)  # type: ignore[arg-type]
         is_in_model = isinstance(module, Prior | Channel) and prefix.startswith("model.")
-        for name, bounds in ranges.items():
-            path = f"{prefix}.{name}".lstrip(".")
-            found[path.removeprefix("model." * is_in_model)] = Learnable(
-                path, bounds, not is_in_model
-            )
+        for attribute, bounds in ranges.items():
+            path = f"{prefix}.{attribute}".lstrip(".")
+            name = path.removeprefix(offer.model_path * is_in_model)
+            if name.partition(".")[0] not in offer.hidden:
+                found.setdefault(
+                    name, Learnable(path, bounds, offer.learns_own and not is_in_model)
+                )
     return found
+
+
+def tuned(layer: Module, values: Mapping[str, Any]) -> Module:
+    """The layer with learned values at these paths. It remembers its `untuned_model`."""
+    return with_values(layer, {**values, "_untuned": untuned_model(layer)})
+
+
+def untuned_model(layer: nn.Module) -> Any:
+    """The model before any learning. It decides the checks on the data, and the kind of start."""
+    return vars(layer).get("_untuned") or getattr(layer, "model", None)
 
 
 def with_values(module: Module, values: Mapping[str, Any]) -> Module:

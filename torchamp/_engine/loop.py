@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,12 +14,14 @@ import torch
 from torch import Tensor
 
 from torchamp._core.arguments import as_count, as_number
-from torchamp._core.contention import watch_the_cores
 from torchamp._core.devices import require_cuda
 from torchamp._core.tracing import may_ask
 from torchamp._engine import cuda_graphs, origins
+from torchamp._engine.backends import Backend, Leap, backend_for
 from torchamp._engine.compiling import CompiledStep
+from torchamp._engine.family import is_watched
 from torchamp._engine.layer import Layer, as_layer
+from torchamp._engine.model import Model
 from torchamp._engine.result import Result, Status, statuses
 from torchamp._engine.states import (
     mapped,
@@ -29,7 +32,7 @@ from torchamp._engine.states import (
     with_tensors,
 )
 
-Step = Callable[[Any, Any], Any]  # from a state and the data to the next state
+Stepper = Callable[[Any, Any], Any]  # from a state and the data to the next state
 
 _MAX_STEPS = 1000
 _TOLERANCE = {torch.float32: 3e-6, torch.float64: 1e-9}
@@ -44,7 +47,7 @@ class ConvergenceWarning(RuntimeWarning):
 
 
 def solve(
-    layer: Layer[Any],
+    layer: Layer[Any] | Model,
     data: Any,
     *,
     max_steps: int = _MAX_STEPS,
@@ -54,9 +57,11 @@ def solve(
     compile: bool = False,
     state: Any = None,
 ) -> Result:
-    """Iterate `layer` on `data` until each member of the batch has converged or failed.
+    """Iterate on `data` until each member of the batch has converged or failed.
 
     Args:
+        layer: a model, for which `model.layer_for(data)` chooses the layer and its remedies. Or a
+            layer, which is then run as it is.
         max_steps: the most steps to take.
         tol: a member stops once a step moves its estimate by less than this, relative to the
             estimate's size: by default 3e-6 in float32 and 1e-9 in float64. With 0 it never does.
@@ -66,18 +71,34 @@ def solve(
             size. It is skipped where the usual step is the faster one; see docs/performance.md.
         state: the `state` of an earlier result on the same data, to go on from.
 
-    A run that fails says so in `Result.status` and with a `ConvergenceWarning`.
+    Returns:
+        Where the run ended, and in `layer` what ran. A run that fails says so in `status` and
+        `doubts`, and with a `ConvergenceWarning`.
     """
-    run, steps = _begin(layer, data, max_steps, tol, cuda_graph, state, compile)
-    run.may_leap = monitor is None and run.compiled is None
+    run, steps = _begin(layer, data, max_steps, tol, cuda_graph, compile, state, monitor is None)
     for _ in steps:
         if monitor is not None:
             monitor(run.result())
     return run.result()
 
 
+def solve_quietly(
+    layer: Layer[Any] | Model,
+    data: Any,
+    *,
+    max_steps: int = _MAX_STEPS,
+    tol: float | None = None,
+    state: Any = None,
+) -> Result:
+    """`solve` with no warning, for a caller that reports the status and the doubts itself."""
+    run, steps = _begin(layer, data, max_steps, tol, False, False, state, may_skip=True)
+    run.is_quiet = True
+    collections.deque(steps, maxlen=0)
+    return run.result()
+
+
 def iterate(
-    layer: Layer[Any],
+    layer: Layer[Any] | Model,
     data: Any,
     *,
     max_steps: int = _MAX_STEPS,
@@ -86,36 +107,41 @@ def iterate(
     compile: bool = False,
     state: Any = None,
 ) -> Iterator[Result]:
-    """Yield the result after each step. The last one is what `solve` returns.
+    """Run as `solve` does, with the same arguments, one step at a time.
+
+    Yields:
+        The result after each step. The last one is what `solve` returns.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
     >>> _, data = model.sample(n=200, alpha=2.0, seed=0)
-    >>> [r.status.name for r in ta.iterate(ta.GAMP(model), data, max_steps=3, tol=0)]
+    >>> [r.status.name for r in ta.iterate(model, data, max_steps=3, tol=0)]
     ['RUNNING', 'RUNNING', 'MAX_STEPS']
     """
-    run, steps = _begin(layer, data, max_steps, tol, cuda_graph, state, compile)
+    run, steps = _begin(layer, data, max_steps, tol, cuda_graph, compile, state, may_skip=False)
     return (run.result() for _ in steps)
 
 
 def _begin(
-    layer: Layer[Any],
+    given: Layer[Any] | Model,
     data: Any,
     max_steps: int,
     tol: float | None,
     cuda_graph: bool,
-    state: Any = None,
-    compile: bool = False,
+    compile: bool,
+    state: Any,
+    may_skip: bool,
 ) -> tuple["Run", Iterator[None]]:
-    layer, count = as_layer(layer), as_count("max_steps", max_steps)
+    """`may_skip` says that nobody looks at the results between the first step and the last."""
+    count = as_count("max_steps", max_steps)
+    layer = as_layer(given.layer_for(data) if isinstance(given, Model) else given)
     fresh = first_state(layer, data)
     run = Run(layer, data, fresh if state is None else _resumed(state, fresh, data), tol)
     if cuda_graph:
         require_cuda(run.status.device)
-        if layer._over_ranks(data) is not None:
+        if run.over_ranks is not None:
             raise ValueError("cuda_graph is for one device; leave it out for a sharded matrix.")
-    if compile and layer._gains_from_compiling(run.state, data):
-        run.compiled = CompiledStep(layer)
+    run.use(backend_for(layer, run.state, data, compile), may_skip)
     return run, run.advance(itertools.repeat(layer), count, cuda_graph)
 
 
@@ -160,52 +186,67 @@ class Run:
         self.tol = _TOLERANCE[still.dtype] if tol is None else as_number("tol", tol, "[0, inf)")
         self.steps = torch.zeros_like(still, dtype=torch.int64)
         self.status = torch.full_like(self.steps, Status.RUNNING.value)
+        self.doubts: tuple[str, ...] = ()
+        self.is_quiet = False
+        # If several processes share the data, a function that takes a maximum over them.
+        self.over_ranks = getattr(data, "_largest_over_ranks", None)
         self._replay: Callable[[], None] | None = None
-        self.compiled: CompiledStep | None = None
-        self.may_leap = False  # over steps whose results nobody sees
+        self._compiled: CompiledStep | None = None
+        self._leaper: Callable[[Any, int, float], Leap] | None = None
+        self._longest_leap = 0
         self._is_settled = False  # the first step gives the state its shapes, and checks it
         self._shortage = ""  # why memory ran out, if it did
 
-    def advance(self, steps: Iterator[Step], count: int, replay: bool = False) -> Iterator[None]:
-        """Take up to `count` of `steps`, and yield after each. To `replay`, all must be alike."""
-        over_ranks = self.layer._over_ranks(self.data)
-        is_cheap = self.status.device.type == "cpu" and over_ranks is None
+    def use(self, backend: Backend, may_skip: bool) -> None:
+        if backend.name == "compiled":
+            self._compiled = CompiledStep(self.layer)
+        elif backend.leap is not None and not is_watched(self.layer):
+            self._leaper = backend.leap
+            self._longest_leap = _STEPS_BETWEEN_SHORTCUTS if may_skip else 1
+
+    def advance(self, steps: Iterator[Stepper], count: int, replay: bool = False) -> Iterator[None]:
+        """Take up to `count` of `steps`, and yield between them. To `replay`, all must be alike."""
+        is_cheap = self.status.device.type == "cpu" and self.over_ranks is None
         interval = 1 if is_cheap else _STEPS_BETWEEN_SYNCS
         taken = 0
-        while taken < count:
-            if is_cheap and not torch.compiler.is_compiling():
-                watch_the_cores()
-            # The last step, and each that follows a shortcut, take the usual way.
-            most = min(count - 1 - taken, -(taken + 1) % _STEPS_BETWEEN_SHORTCUTS)
-            leapt = self._leap(most) if self.may_leap and most else 0
-            if leapt and not self._is_running():
-                break
-            taken += leapt + 1
-            step, last = next(steps), taken == count
-            if taken % _STEPS_BETWEEN_SHORTCUTS == 0 and self.tol > 0 and step is self.layer:
-                self._hasten()
-            try:
-                if replay and self._is_settled and not last:
-                    self._replay = self._replay or self._recorded(step)
-                    self._replay()
-                else:
-                    self._take(step, may_converge=last or self.tol > 0)
-            except MemoryError as error:
-                if step is not self.layer or over_ranks is not None:
-                    raise
-                self._mark(self._has(Status.RUNNING), Status.OUT_OF_MEMORY)
-                self._shortage, last = str(error), True
+        while True:
+            step, since_shortcut = next(steps), (taken + 1) % _STEPS_BETWEEN_SHORTCUTS
+            if since_shortcut == 0 and self.tol > 0 and step is self.layer:
+                self._take_shortcut()
+            # The last step is the layer's own, whose `change` has the final word.
+            most = min(count - 1 - taken, _STEPS_BETWEEN_SHORTCUTS - since_shortcut)
+            leapt = self._leap(min(most, self._longest_leap))
+            taken += leapt or 1
+            is_last = taken == count
+            if not leapt:
+                is_last |= not self._step(step, is_last, replay)
             may_stop = taken % interval == 0 and not self.status.is_meta
-            if over_ranks is not None and (last or may_stop):
+            if self.over_ranks is not None and (is_last or may_stop):
                 # Unlike machines round differently, and a rank that stopped alone would strand all.
-                self.status = over_ranks(self.status)
-            if last or (may_stop and not self._is_running()):
+                self.status = self.over_ranks(self.status)
+            if is_last or (may_stop and not self._is_running()):
                 break
             yield
         self._conclude()
         yield
 
-    def through(self, steps: Sequence[Step]) -> Self:
+    def _step(self, step: Stepper, is_last: bool, replay: bool) -> bool:
+        """Take one step, and tell whether there was room for it."""
+        try:
+            if replay and self._is_settled and not is_last:
+                self._replay = self._replay or self._recorded(step)
+                self._replay()
+            else:
+                self._take(step, may_converge=is_last or self.tol > 0)
+        except MemoryError as error:
+            if step is not self.layer or self.over_ranks is not None:
+                raise
+            self._mark(self._has(Status.RUNNING), Status.OUT_OF_MEMORY)
+            self._shortage = str(error)
+            return False
+        return True
+
+    def through(self, steps: Sequence[Stepper]) -> Self:
         collections.deque(self.advance(iter(steps), len(steps)), maxlen=0)
         return self
 
@@ -215,7 +256,10 @@ class Run:
             run = self._holding([tensor.clone() for tensor in self._tensors()])
         steps, status = run.steps.cpu().numpy(), statuses(run.status)
         origins.note_origin(run.state, self._origin)
-        return self.layer._result(run.state, steps if steps.ndim else int(steps), status)
+        result = type(self.layer).result(
+            self.layer, run.state, steps if steps.ndim else int(steps), status
+        )
+        return dataclasses.replace(result, layer=self.layer, doubts=self.doubts)
 
     @functools.cached_property
     def _origin(self) -> origins.Sketch:
@@ -230,7 +274,7 @@ class Run:
         other.state = with_tensors(self.state, iter(fields))
         return other
 
-    def _recorded(self, step: Step) -> Callable[[], None]:
+    def _recorded(self, step: Stepper) -> Callable[[], None]:
         def after(tensors: Sequence[Tensor]) -> list[Tensor]:
             run = self._holding(tensors)
             run._take(step, may_converge=self.tol > 0)
@@ -243,9 +287,11 @@ class Run:
         return replay
 
     def _leap(self, most: int) -> int:
-        tol = self.tol or -math.inf
-        if (leap := self.layer._leap(self.state, self.data, most, tol)) is None:
+        """Let the kernel take up to `most` steps, and tell how many it took."""
+        if not most or self._leaper is None:
             return 0
+        tol = self.tol or -math.inf
+        leap = self._leaper(self.state, most, tol)
         if self.status.dim() == 0:
             self._settle_one(leap.state, int(leap.steps), leap.change <= tol)
             return int(leap.steps)
@@ -255,8 +301,8 @@ class Run:
         self._mark(running & (leap.change <= tol), Status.CONVERGED)
         return int((running * leap.steps).max())
 
-    def _hasten(self) -> None:
-        hastened = self.layer._hastened(self.state, self.data)
+    def _take_shortcut(self) -> None:
+        hastened = type(self.layer).shortcut(self.layer, self.state, self.data)
         if hastened is self.state:
             return
         hastened = select(self._has(Status.RUNNING), hastened, self.state)
@@ -272,10 +318,10 @@ class Run:
     def _mark(self, members: Tensor, status: Status) -> None:
         self.status = self.status.masked_fill(members, status.value)
 
-    def _proposal(self, step: Step) -> tuple[Any, Tensor]:
+    def _proposal(self, step: Stepper) -> tuple[Any, Tensor]:
         """The next state, and its change."""
-        if self.compiled is not None and self._is_settled:
-            return self.compiled(self.state, self.data)
+        if self._compiled is not None and self._is_settled:
+            return self._compiled(self.state, self.data)
         writes = _writes_to(self.state.mean)
         proposed = step(self.state, self.data)
         name = f"{type(self.layer).__name__}.forward"
@@ -288,7 +334,7 @@ class Run:
         with torch.no_grad():
             return proposed, self.layer.change(self.state, proposed, self.data)
 
-    def _take(self, step: Step, may_converge: bool) -> None:
+    def _take(self, step: Stepper, may_converge: bool) -> None:
         proposed, change = self._proposal(step)
         is_single = change.dim() == 0 and may_ask(change) and self._is_running()
         if is_single and math.isfinite(moved := change.item()):
@@ -332,8 +378,9 @@ class Run:
             if (members & judged).any():
                 reasons.append(reason)
 
+        self.doubts = tuple(reasons)
         failed = self.status[judged & ~self._has(Status.CONVERGED)].tolist()
-        if failed:
+        if failed and not self.is_quiet:
             counts = collections.Counter(Status(code).name for code in failed)
             share = f" for {{}} of {self.status.numel()} instances" if self.status.dim() else ""
             outcome = " and ".join(name + share.format(count) for name, count in counts.items())

@@ -1,6 +1,6 @@
 """What the engine, the metrics, the theory and the commands ask of any model."""
 
-from collections.abc import Callable
+import inspect
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,9 +10,20 @@ from torch import Tensor, nn
 from torchamp._core.precision import full_precision
 from torchamp._core.tensors import as_inputs
 from torchamp._core.units import Units, units_for
+from torchamp._engine.family import family_of
 
 # Precisions and variances at which a fingerprint samples a prior or a channel.
 PROBES = (1e-9, 1e-3, 0.37, 1.9)
+
+
+class _FromTheTable:
+    """`default_layer`, for a class of models or for one, unless a subclass names its own."""
+
+    def __get__(self, model: "Model | None", owner: type) -> Any:
+        family = family_of(owner)
+        if model is not None and family.default_layer is not None:
+            return family.default_layer(model)
+        return family.layers[0] if family.layers else None
 
 
 class Model(nn.Module):
@@ -26,13 +37,35 @@ class Model(nn.Module):
         control_name, control_label: the second argument of `sample`, which sets the difficulty,
             and its name on an axis.
         control_helps: whether the problem gets easier as that grows.
-        default_layer: the class of the layer that solves it, to be called with the model.
+        default_layer: the class of the layer that solves the data that it draws, to be called with
+            the model.
     """
 
     control_name = "alpha"
     control_label = r"$\alpha = M / N$"
     control_helps = True
-    default_layer: ClassVar[Callable[..., Any] | None] = None
+    default_layer: ClassVar[Any] = _FromTheTable()
+
+    def layer_for(self, data: Any) -> Any:
+        """Choose the layer that `solve(model, data)` runs.
+
+        It is `default_layer(model)`, unless the data need another. A `GLM` looks at its matrix.
+
+        Returns:
+            A `Layer` for this model, with the options that these data need.
+
+        Raises:
+            NotImplementedError: if no layer suits the data.
+        """
+        choose = family_of(type(self)).choose
+        if choose and isinstance(inspect.getattr_static(self, "default_layer"), _FromTheTable):
+            return choose(self, data)
+        if self.default_layer is None:
+            raise TypeError(
+                f"{type(self).__name__} names no layer that solves it. Set its default_layer, or "
+                "pass a layer in place of the model."
+            )
+        return self.default_layer(self)
 
     @property
     def unit_count(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchamp._core.precision import full_precision
 from torchamp._core.tensors import tensor_of
+from torchamp._engine.family import is_watched
 from torchamp._engine.origins import origin_of, require_same_data
 
 
@@ -34,8 +35,25 @@ def statuses(codes: Tensor) -> Any:
     return np.array(list(Status), dtype=object)[codes.cpu().numpy()]
 
 
+class _WithArrays:
+    """A batch's steps and statuses are stored as lists, which the default `torch.load` takes."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        arrays = {
+            name: (value.ravel().tolist(), value.dtype.str, value.shape)
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray)
+        }
+        return {k: v for k, v in vars(self).items() if k not in arrays} | {"_arrays": arrays}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        for name, (entries, dtype, shape) in vars(self).pop("_arrays", {}).items():
+            vars(self)[name] = np.fromiter(entries, str(dtype)).reshape(shape)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(_WithArrays):
     """How `fit` went, or is going.
 
     Attributes:
@@ -52,7 +70,7 @@ class Training:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Result:
+class Result(_WithArrays):
     """Where a run ended. For AMP, that is the posterior as it sees it.
 
     Attributes:
@@ -65,6 +83,9 @@ class Result:
         state: the layer's last state, from which `solve(layer, data, state=)` goes on.
         field_variance: for correlated inputs, that of the teacher's field on a typical new one,
             (*batch,) or (*batch, K, K). Otherwise None, since it follows from `variance`.
+        layer: the layer that ran: the one that was passed, or the one that `solve` chose. A pickle
+            or a copy keeps it only if it is built in and has no hooks.
+        doubts: the reasons not to trust the result, as the warning gives them.
     """
 
     mean: Tensor
@@ -74,7 +95,8 @@ class Result:
     model: Any = dataclasses.field(repr=False)
     state: Any = dataclasses.field(default=None, repr=False, compare=False)
     field_variance: Tensor | None = dataclasses.field(default=None, repr=False, compare=False)
-    _method: str = dataclasses.field(default="amp", repr=False, compare=False)
+    layer: Any = dataclasses.field(default=None, repr=False, compare=False)
+    doubts: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     @property
     def mean_variance(self) -> Tensor | None:
@@ -112,6 +134,15 @@ class Result:
         require_same_data(origin_of(self.state), data)
         with full_precision(self.mean):
             return self.state._free_entropy(self._known_model(), data).to(self.mean.real.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's own layer need not be one that can be pickled, or loaded."""
+        layers = (
+            [] if self.layer is None else [self.layer, getattr(self.layer, "layer", self.layer)]
+        )
+        return super().__getstate__() | {
+            "layer": None if any(map(is_watched, layers)) else self.layer
+        }
 
     def _for_fields(self) -> Tensor | None:
         """That of independent weights which would leave the fields as uncertain as they are."""

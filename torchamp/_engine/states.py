@@ -1,6 +1,5 @@
 """A layer's state: a dataclass or NamedTuple of tensors led by batch axes, or of further states."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +15,14 @@ from torchamp._core.units import per_member
 SHARED = {"shared": True}
 # Marks one that is made from the data alone. Results leave it out, since it may hold all of them.
 DERIVED = {"shared": True, "derived": True}
+
+
+def dimension(power: int) -> Any:
+    """A field that is measured in this power of the weights' unit.
+
+    An odd power marks a vector over the hidden units, and an even one a matrix.
+    """
+    return dataclasses.field(metadata={"power": power})
 
 
 def mapped(function: Callable[..., Any], state: Any, *others: Any, shared: bool = True) -> Any:
@@ -43,6 +50,18 @@ def mapped(function: Callable[..., Any], state: Any, *others: Any, shared: bool 
         if not field.metadata.get("derived" if shared else "shared")
     }
     return _with_fields(state, changed)
+
+
+def by_dimension(function: Callable[[Tensor, int], Tensor], state: Any) -> Any:
+    """The state with `function(tensor, power)` for each field that has a `dimension`."""
+    changed = {}
+    for field in dataclasses.fields(state):
+        value = getattr(state, field.name)
+        if "power" in field.metadata:
+            changed[field.name] = function(value, field.metadata["power"])
+        elif _is_record(value) and not field.metadata:
+            changed[field.name] = by_dimension(function, value)
+    return dataclasses.replace(state, **changed)
 
 
 def select(condition: Tensor, chosen: Any, other: Any) -> Any:
@@ -96,7 +115,8 @@ def _is_record(node: Any) -> bool:
 
 def _with_fields(state: Any, fields: dict[str, Any]) -> Any:
     """Unlike `dataclasses.replace`, this runs none of a user's code."""
-    other = copy.copy(state)
-    for name, value in fields.items():
+    other = object.__new__(type(state))
+    others = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    for name, value in {**getattr(state, "__dict__", {}), **others, **fields}.items():
         object.__setattr__(other, name, value)
     return other

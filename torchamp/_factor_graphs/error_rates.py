@@ -14,6 +14,7 @@ from torch import Tensor
 from torchamp._core.arguments import as_count, as_floats
 from torchamp._core.random import Stream, derived_seed
 from torchamp._engine.layer import Layer
+from torchamp._engine.learnable import with_values
 from torchamp._engine.loop import ConvergenceWarning, solve
 from torchamp._engine.model import estimate_of
 from torchamp._engine.result import Status
@@ -21,7 +22,7 @@ from torchamp._engine.states import mapped
 from torchamp._factor_graphs.codes import LDPC
 from torchamp._factor_graphs.factors import Parity
 from torchamp._factor_graphs.graph import FactorGraph
-from torchamp._factor_graphs.layer import BP
+from torchamp._factor_graphs.layer import BP, kernel
 from torchamp._factor_graphs.model import share_wrong
 
 _BITS_IN_A_BATCH = 2**18  # enough to hide Python's cost, and few enough to stay in the cache
@@ -124,8 +125,8 @@ def _decoded(layer: Any, data: FactorGraph, max_steps: int) -> Tensor:
         warnings.simplefilter("ignore", ConvergenceWarning)  # failures are what is being counted
         if type(layer) is not BP:
             return solve(layer, data, max_steps=max_steps).mean
-        if layer._kernels(layer.init(data), data, layer.damping):  # and so for the last few frames
-            layer = layer._tuned({"backend": "numba"})
+        if kernel(layer, layer.init(data), data):  # and so for the last few frames too
+            layer = with_values(layer, {"backend": "numba"})
         mean, state, taken = torch.empty_like(data.fields), None, 0
         frames = torch.arange(len(mean), device=mean.device)
         while True:

@@ -16,8 +16,8 @@ _LEAST_EDGES_IN_A_CALL = 5000
 _MOST_EDGES = 2**32 - 1  # indices are unsigned, which spares a test for negative ones
 _LEAST_FRAMES = 4  # with fewer, too much of a pack of frames is empty
 
-_KERNELS: weakref.WeakKeyDictionary[FactorGraph, dict[bool, Layout]]
-_KERNELS = weakref.WeakKeyDictionary()
+_BUILT = weakref.WeakKeyDictionary[FactorGraph, dict[tuple[bool, bool], Layout]]()
+_SUITS_FRAMES = weakref.WeakKeyDictionary[FactorGraph, bool]()
 
 
 def is_worthwhile(graph: FactorGraph) -> bool:
@@ -26,8 +26,11 @@ def is_worthwhile(graph: FactorGraph) -> bool:
     return is_large and (edges >= _LEAST_EDGES_IN_A_CALL or _is_one_code(graph))
 
 
-def obstacle(mean: Tensor, messages: Tensor, graph: FactorGraph) -> str | None:
-    """Why the kernels cannot take this step, if they cannot."""
+def obstacle(mean: Tensor, messages: Tensor, graph: FactorGraph, needs_frames: bool) -> str | None:
+    """Why the kernels cannot take this step, if they cannot.
+
+    The sequential schedule, and any rule but plain sum-product, need the kernel for frames.
+    """
     tables = [group.values for group in graph.factors if isinstance(group, Table)]
     if not is_plain_data(mean, messages, graph.fields, *tables):
         return "it runs only on the CPU, and keeps no gradients"
@@ -41,23 +44,31 @@ def obstacle(mean: Tensor, messages: Tensor, graph: FactorGraph) -> str | None:
         return "the state does not have the precision of this graph"
     if not graph.factors or max(n, graph._edge_count) > _MOST_EDGES:
         return f"it takes from 1 to {_MOST_EDGES} edges"
+    if needs_frames and not _suits_frames(graph):
+        return (
+            "this schedule or rule is for the frames of one code, whose bits are in at most "
+            f"{safe_degree(graph)} checks"
+        )
     return None
 
 
-def kernels_for(graph: FactorGraph, in_turn: bool) -> Layout:
-    built = _KERNELS.setdefault(graph, {})
-    if in_turn not in built:
-        is_low = _is_one_code(graph) and graph._ends().bincount().max() <= safe_degree(graph)
-        if in_turn and not is_low:
-            raise ValueError(
-                "The sequential schedule is for the frames of one code, whose bits are in at most "
-                f"{safe_degree(graph)} checks. Use schedule='parallel'."
-            )
+def layout_for(graph: FactorGraph, in_turn: bool, needs_frames: bool) -> Layout:
+    built, key = _BUILT.setdefault(graph, {}), (in_turn, needs_frames)
+    if key not in built:
         is_short = graph._edge_count < _LEAST_EDGES_IN_A_CALL
         is_many = graph.batch_shape.numel() >= (2 if is_short else _LEAST_FRAMES)
-        has_frames = in_turn or (is_low and is_many)
-        built[in_turn] = Frames(graph, in_turn) if has_frames else Members(graph)
-    return built[in_turn]
+        has_frames = needs_frames or (is_many and _suits_frames(graph))
+        built[key] = Frames(graph, in_turn) if has_frames else Members(graph)
+    return built[key]
+
+
+def _suits_frames(graph: FactorGraph) -> bool:
+    if graph not in _SUITS_FRAMES:
+        is_code = _is_one_code(graph)
+        _SUITS_FRAMES[graph] = is_code and bool(
+            graph._ends().bincount().max() <= safe_degree(graph)
+        )
+    return _SUITS_FRAMES[graph]
 
 
 def _is_one_code(graph: FactorGraph) -> bool:

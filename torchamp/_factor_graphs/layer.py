@@ -18,15 +18,19 @@ from torchamp._core.arguments import (
 from torchamp._core.random import Stream, generator
 from torchamp._core.ranges import DAMPING, POSITIVE, REAL
 from torchamp._core.tensors import as_inputs
-from torchamp._engine.layer import Layer, Leap
-from torchamp._engine.learnable import Learnable, learnable_in
-from torchamp._engine.origins import Sketch, require_own_data
+from torchamp._engine.backends import Backend, Leap
+from torchamp._engine.layer import Layer
+from torchamp._engine.learnable import Learnable, Offer
+from torchamp._engine.origins import require_own_data
 from torchamp._engine.result import Result
-from torchamp._engine.states import SHARED, select
-from torchamp._factor_graphs import fast, layouts, messages
+from torchamp._engine.states import select
+from torchamp._factor_graphs import fast, messages
 from torchamp._factor_graphs.factors import Parity
 from torchamp._factor_graphs.graph import FactorGraph, as_graph
+from torchamp._factor_graphs.layouts import Layout, Orders
 from torchamp._factor_graphs.model import GraphModel
+from torchamp._factor_graphs.step import BPState, PlainBP
+from torchamp._remedies.damped import Damped
 
 _STARTS = ("auto", "uniform", "random")
 _NUDGE = 0.3  # the deviation of the log weights in a random start
@@ -38,28 +42,14 @@ _CONTRADICTION = (
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BPState:
-    """`mean` holds the marginals, and `messages` those from factors to variables."""
-
-    mean: Tensor  # (*batch, N, q)
-    messages: Tensor  # (*batch, q, E), by group of factors, then place in a factor, then factor
-    _field: Tensor  # of the crowding, (*batch, q)
-    _moved: Tensor  # the root mean square change of the messages in the last step, before damping
-    _origin: Sketch | None = dataclasses.field(default=None, metadata=SHARED)
-
-    @property
-    def variance(self) -> Tensor:
-        """The squared error that each variable expects, (*batch, N), scaled as for a spin."""
-        q = self.mean.shape[-1]
-        return q / (q - 1) * (self.mean * (1 - self.mean)).sum(-1)
-
-    def _free_entropy(self, model: object, data: FactorGraph) -> Tensor:
-        return messages.bethe_free_entropy(self.messages, self._field, as_graph(data))
-
-
 class BP(Layer[BPState]):
-    """One step of belief propagation on a `FactorGraph`. `result.mean` holds the marginals.
+    """One step of belief propagation on a `FactorGraph`. With the sum-product rule::
+
+        m[i->a](x_i) ~ b_i(x_i) / m[a->i](x_i)
+        m[a->i](x_i) ~ sum_{x_j, j != i} f_a(x) prod_{j != i} m[j->a](x_j)
+        b_i(x_i)     ~ exp(field_i(x_i)) prod_a m[a->i](x_i)
+
+    `result.mean` holds the marginals b.
 
     Args:
         model: an `LDPC`, a `SparseBlockModel` or a planted problem; or None for your own graph.
@@ -68,6 +58,7 @@ class BP(Layer[BPState]):
             and otherwise 0.
         start: "uniform", "random", or marginals of shape (*batch, N, q), such as the teacher.
             "auto" is random where the uniform point would never be left.
+        seed: of the random start.
         rule: "sum-product" gives marginals, and "min-sum" seeks the likeliest assignment.
         scale, offset: each log ratio L in a message becomes scale * max(L - offset, 0). They mend
             the overconfidence of min-sum, and `Unrolled` learns them, with the damping.
@@ -75,12 +66,23 @@ class BP(Layer[BPState]):
             turn, as a layered decoder does, in about half the steps. It runs only in Numba.
         backend: "auto" uses Numba for a large graph on the CPU, where it can. Or "numba", "torch".
 
+    References:
+        Kschischang, Frey and Loeliger, IEEE Trans. Inf. Theory 47, 498 (2001).
+
     >>> import torchamp as ta
     >>> model = ta.LDPC(3, 6, channel="flip")
     >>> teacher, data = model.sample(n=1000, noise=0.05, seed=0)
     >>> ta.metrics.evaluate(model, ta.solve(BP(model), data), teacher).misclassification.item()
     0.0
     """
+
+    _offer = Offer(
+        {
+            "damping": Learnable("damping", DAMPING, is_usual=True),
+            "scale": Learnable("scale", POSITIVE, is_usual=True),
+            "offset": Learnable("offset", REAL, is_usual=True),
+        }
+    )
 
     def __init__(
         self,
@@ -147,8 +149,11 @@ class BP(Layer[BPState]):
     def extra_repr(self) -> str:
         return describe(self)
 
-    def _hastened(self, state: BPState, data: FactorGraph) -> BPState:
-        """Half of all starts head for the teacher's mirror image, and stick in a glass there."""
+    def shortcut(self, state: BPState, data: FactorGraph) -> BPState:
+        """Flip every variable, run 16 steps, and keep the state with the higher Bethe free entropy.
+
+        A run that nears the flipped teacher would otherwise stall. Only planted SAT has that trap.
+        """
         is_moving = state._moved > _NEARLY_STILL
         if self.model is None or not self.model._has_false_mirror or not is_moving.any():
             return state
@@ -159,42 +164,35 @@ class BP(Layer[BPState]):
         is_better = other._free_entropy(None, data) > own._free_entropy(None, data)
         return select(is_moving & is_better, other, own)
 
-    def _leap(self, state: BPState, data: FactorGraph, most: int, tol: float) -> Leap | None:
-        if self._is_watched(BP) or (kernels := self._kernels(state, data, self.damping)) is None:
-            return None
-        may_decode = tol > 0 and self._stops_at_a_codeword(data)
-        return kernels.run(state, layouts.Orders(float(self.damping), most, tol, may_decode))
-
     def _advanced(self, state: BPState, graph: FactorGraph, damping: Parameter) -> BPState:
-        if (kernels := self._kernels(state, graph, damping)) is not None:
-            return kernels.run(state, layouts.Orders(float(damping), 1, -math.inf, False)).state
-        field = messages.crowding_field(state.mean, graph)
-        # Damped like the messages, whose mean it has to cancel.
-        field = field + damping * (state._field - field)
-        cavity = messages.cavities(state.mean, state.messages, graph)
-        new = messages.normalised(messages.from_factors(cavity, graph, self.rule == "min-sum"))
-        new = messages.softened(new, self.scale, self.offset)
-        squares = (new - state.messages).detach().square().sum((-2, -1))
-        new = new if is_zero(damping) else (1 - damping) * new + damping * state.messages
-        mean = messages.marginals(new, field, graph)
-        moved = (squares / max(new.shape[-2] * new.shape[-1], 1)).sqrt()
-        return dataclasses.replace(state, mean=mean, messages=new, _field=field, _moved=moved)
+        if (layout := self._layout(state, graph, damping)) is not None:
+            return layout.run(state, self._orders(damping, 1, -math.inf, False)).state
+        plain = PlainBP(self.rule == "min-sum", self.scale, self.offset)
+        return Damped(plain, damping)(state, graph)
 
-    def _kernels(self, state: BPState, graph: FactorGraph, damping: Parameter) -> Any:
-        """Those that can take this step, or None if torch is to."""
-        is_demanded = self.backend == "numba" or self.schedule == "sequential"
+    def _orders(self, damping: Parameter, most: int, tol: float, may_decode: bool) -> Orders:
+        rule = self.rule == "min-sum", float(self.scale), float(self.offset)
+        return Orders(float(damping), most, tol, may_decode, *rule)
+
+    def _layout(self, state: BPState, graph: FactorGraph, damping: Parameter) -> Layout | None:
+        """That in which Numba can take this step, or None if torch is to."""
+        in_turn = self.schedule == "sequential"
+        is_demanded = self.backend == "numba" or in_turn
         if not is_demanded and (self.backend == "torch" or not fast.is_worthwhile(graph)):
             return None
-        is_plain = self.rule == "sum-product" and is_zero(self.scale - 1) and is_zero(self.offset)
-        if self.backend == "torch" or not is_plain or isinstance(damping, Tensor):
-            obstacle: str | None = "this layer has a rule, backend or parameter that needs torch"
+        numbers = damping, self.scale, self.offset
+        if self.backend == "torch" or any(isinstance(number, Tensor) for number in numbers):
+            obstacle: str | None = "this layer has a backend or a parameter that needs torch"
         else:
-            obstacle = fast.obstacle(state.mean, state.messages, graph)
-        if obstacle and is_demanded:
+            is_plain = self.rule == "sum-product" and is_zero(self.scale - 1) and not self.offset
+            obstacle = fast.obstacle(state.mean, state.messages, graph, in_turn or not is_plain)
+            if obstacle is None:
+                return fast.layout_for(graph, in_turn, in_turn or not is_plain)
+        if is_demanded:
             raise ValueError(
                 f"Numba cannot take this step: {obstacle}. Use the default schedule and backend."
             )
-        return None if obstacle else fast.kernels_for(graph, self.schedule == "sequential")
+        return None
 
     def _stops_at_a_codeword(self, graph: FactorGraph) -> bool:
         is_code = all(isinstance(group, Parity) for group in graph.factors)
@@ -203,8 +201,7 @@ class BP(Layer[BPState]):
     def _is_decoded(self, state: BPState, graph: FactorGraph) -> Tensor:
         if not self._stops_at_a_codeword(graph):
             return torch.zeros_like(state._moved, dtype=torch.bool)
-        kernels = self._kernels(state, graph, 0.0)
-        return (kernels or messages).is_codeword(state.mean, graph)
+        return (self._layout(state, graph, 0.0) or messages).is_codeword(state.mean, graph)
 
     def _starting_marginals(self, fields: Tensor) -> Tensor | None:
         start = self.start
@@ -221,17 +218,21 @@ class BP(Layer[BPState]):
         nudge = torch.randn(fields.shape[-2:], generator=source, dtype=torch.float32, device="cpu")
         return (fields + _NUDGE * nudge.to(fields)).mT.softmax(-2).mT
 
-    def _result(self, state: Any, steps: Any, status: Any) -> Result:
+    def result(self, state: Any, steps: Any, status: Any) -> Result:
         """A factor graph is its own model, so its free entropy needs no other."""
-        result = super()._result(state, steps, status)
+        result = super().result(state, steps, status)
         return result if self.model else dataclasses.replace(result, model=GraphModel())
 
-    def _learnable(self) -> dict[str, Learnable]:
-        ranges = {"damping": DAMPING, "scale": POSITIVE, "offset": REAL}
-        return learnable_in(self) | {n: Learnable(n, r, True) for n, r in ranges.items()}  # type: ignore[arg-type]
 
-    def _gains_from_compiling(self, state: BPState, data: FactorGraph) -> bool:
-        return self._kernels(state, data, self.damping) is None
+def kernel(layer: BP, state: BPState, data: FactorGraph) -> Backend | None:
+    if (layout := layer._layout(state, data, layer.damping)) is None:
+        return None
+
+    def leap(state: BPState, most: int, tol: float) -> Leap:
+        may_decode = tol > 0 and layer._stops_at_a_codeword(data)
+        return layout.run(state, layer._orders(layer.damping, most, tol, may_decode))
+
+    return Backend("numba", leap)
 
 
 def _as_marginals(start: Any) -> Tensor:
@@ -239,6 +240,3 @@ def _as_marginals(start: Any) -> Tensor:
     if marginals.dim() < 2 or (marginals < 0).any() or (marginals.sum(-1) == 0).any():
         raise ValueError("start must hold each variable's probabilities, with the shape (N, q).")
     return marginals
-
-
-GraphModel.default_layer = BP

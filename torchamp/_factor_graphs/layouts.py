@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._engine.layer import Leap
+from torchamp._engine.backends import Leap
 from torchamp._factor_graphs.factors import ROUNDINGS_IN_A_TIE, Clause, Factors, Parity, Table
 from torchamp._factor_graphs.graph import FactorGraph
 from torchamp._factor_graphs.messages import TIE, floor_of

@@ -32,8 +32,8 @@ def of_vamp(model: GLM, state: Any, data: GLMData, spectrum: Spectrum) -> Tensor
         2 C = N (ln det(1 + S A) - tr(A v)) + M ln det(1 + V L) - sum_modes ln det(1 + value S L)
     """
     units, total = model._units, _without_the_spectrum(model, state, data)
-    A, V, S = (_as_matrix(units.k, t) for t in (state._precision, state._V, state._guess_variance))
-    L = _as_matrix(units.k, state._label_precision)
+    A, V = spectrum.columns.shared(state.A, -2), spectrum.rows.shared(state.V, 2)
+    A, V, S, L = (_as_matrix(units.k, shared) for shared in (A, V, state.S, state.L))
     identity = torch.eye(units.k, dtype=A.dtype, device=A.device)
     modes = identity + spectrum.values.double()[..., None, None] * (S @ L)
     rank = min(spectrum.m, spectrum.n)
@@ -41,15 +41,15 @@ def of_vamp(model: GLM, state: Any, data: GLMData, spectrum: Spectrum) -> Tensor
     v = torch.linalg.solve(identity + S @ A, S)
     of_weights = (identity + S @ A).logdet() - (A * v).sum((-2, -1))
     twice = (spectrum.n * of_weights + spectrum.m * (identity + V @ L).logdet())[..., 0] - of_modes
-    return (total + (1 + model.complex_valued) / 2 * twice) / spectrum.n
+    return (total + (1 + model.complex_valued) / 2 * twice) / data.F.shape[-1]
 
 
 def _without_the_spectrum(model: GLM, state: Any, data: GLMData) -> Tensor:
-    units, (y, omega, V) = model._units, map(_wide, (data.y, state._omega, state._V))
+    units, (y, omega, V) = model._units, map(_wide, (data.y, state.omega, state.V))
     log_z, g, _ = model.channel.log_partition_and_score(y, omega, model._off_zero(V))
     spent = units.columns((g.conj() * units.apply(V, g)).real).sum(-1)
     (labels,) = as_operator(data.F)._summed((log_z + (1 + g.is_complex()) / 2 * spent).sum(-1))
-    return labels - divergence_from(model.prior, units, state._precision, state._field)
+    return labels - divergence_from(model.prior, units, state.A, state.B)
 
 
 def _wide(values: Tensor) -> Tensor:

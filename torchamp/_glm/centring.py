@@ -6,22 +6,23 @@ sample.
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchamp._engine.amp_layer import damped
-from torchamp._glm.layer import LEAST_CURVATURE, GLMState
-from torchamp.operators._products import Products, Sweep
+from torchamp._engine.states import dimension
+from torchamp._remedies.floored import LEAST_CURVATURE
+from torchamp.operators._products import Products
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Common:
     """The belief about s, and the score of its sample. Each has the shape (*batch, 1)."""
 
-    mean: Tensor
-    variance: Tensor
-    score: Tensor
+    mean: Tensor = dimension(1)
+    variance: Tensor = dimension(2)
+    score: Tensor = dimension(-1)
 
 
 def start(means: Tensor, mean: Tensor, variance: Tensor) -> Common:
@@ -29,35 +30,23 @@ def start(means: Tensor, mean: Tensor, variance: Tensor) -> Common:
     return Common(mean=expected, variance=spread, score=torch.zeros_like(expected))
 
 
-def update(
-    state: GLMState, old: Common, means: Tensor, F: Products, seen: Sweep, weight: Tensor
-) -> tuple[Common, Tensor, Tensor, Tensor]:
-    """The new belief, the rows' scores once s has moved, and g and -dg for s's own sample."""
-    expected, V = _predicted(means, state.mean, state.variance)
+def update(state: Any, F: Products) -> tuple[Common, Tensor, Tensor]:
+    """The new belief, the rows' scores once s has moved, and -dg for s's own sample.
+
+    `state` holds the new messages of the centred matrix, and the old belief.
+    """
+    old, power = state._common, state._fit.power
+    expected, V = _predicted(state._means, state.mean, state.variance)
     omega = expected - V * old.score
-    (slope,) = F.F._summed(seen.score.sum(-1, keepdim=True))
+    (slope,) = F.F._summed(state.g.sum(-1, keepdim=True))
     # The sum of -dg over the rows, kept positive as A is.
-    curvature = torch.maximum(seen.precision, LEAST_CURVATURE * seen.power).sum(-1, keepdim=True)
-    curvature = curvature * (F.n / seen.power.shape[-1]) / state._scale[..., None]
+    curvature = torch.maximum(state.A, LEAST_CURVATURE * power).sum(-1, keepdim=True)
+    curvature = curvature * (F.n / power.shape[-1]) / state._scale[..., None]
 
     shrink = 1 / (1 + V * curvature)
     score = shrink * (slope + curvature * (old.mean - omega))
-    mean = omega + V * score
-    new = Common(
-        mean=damped(mean, old.mean, weight),
-        variance=damped(shrink * V, old.variance, weight),
-        score=damped(score, old.score, weight),
-    )
-    return new, seen.score - curvature / F.m * (mean - old.mean), score, shrink * curvature
-
-
-def stretched(common: Common, factor: Tensor) -> Common:
-    """For weights that are multiplied by this factor."""
-    return Common(
-        mean=factor * common.mean,
-        variance=factor.square() * common.variance,
-        score=common.score / factor,
-    )
+    new = Common(mean=omega + V * score, variance=shrink * V, score=score)
+    return new, state.g - curvature / F.m * (new.mean - old.mean), shrink * curvature
 
 
 def _predicted(means: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:

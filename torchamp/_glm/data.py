@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchamp.operators._base import Operator, in_precision
 from torchamp.operators._dense import Dense
 from torchamp.operators._intake import as_matrix, as_operator
 from torchamp.operators._real_parts import RealParts, stacked
+from torchamp.operators._sharded import Sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,15 @@ class GLMData:
     @functools.cached_property
     def _sketch(self) -> Sketch:
         return sketch(self.F, self.y)
+
+    @property
+    def _matrix(self) -> Operator:
+        return as_operator(self.F)
+
+    @property
+    def _largest_over_ranks(self) -> Callable[[Tensor], Tensor] | None:
+        """If several processes share the data, a function that takes a maximum over them."""
+        return self.F._largest if isinstance(self.F, Sharded) else None
 
     def to(self, *args: Any, **kwargs: Any) -> "GLMData":
         """The same data on another device or in another precision, as by `Tensor.to`."""

@@ -8,16 +8,15 @@ from torch import Tensor
 
 from torchamp._core.random import Stream, generator
 from torchamp._core.tensors import require_finite
-from torchamp._core.units import Units, per_member, squared_modulus
+from torchamp._core.units import per_member, squared_modulus
 from torchamp._engine.amp_layer import AMPState
+from torchamp._engine.fit import CONTRADICTED, misfit
 from torchamp._glm.model import GLM
 from torchamp.channels import Channel
 from torchamp.operators._dense import Dense
 from torchamp.operators._products import Products
 from torchamp.priors import L1
 
-# Under the model, E g^2 = -E dg. A ratio beyond this means that the labels contradict the estimate.
-MISFIT = 10.0
 # Labels this many times larger or smaller than the model's own are in the wrong units.
 _WRONG_UNITS = 10.0
 # A fit is judged no more finely than this relative variance: the data may have been rounded.
@@ -76,12 +75,6 @@ def _check_label_size(model: GLM, n: int, y: Tensor, scale: Tensor) -> None:
         )
 
 
-def misfit(units: Units, power: Tensor, curvature: Tensor, slack: Tensor | float = 0.0) -> Tensor:
-    """`power`, mean(g g^T), over `curvature`, -mean(dg). It is near 1 while the model holds."""
-    expected = units.size(curvature.detach()).abs() + slack + torch.finfo(power.dtype).tiny
-    return (units.size(power.detach()) / expected).nan_to_num(math.inf)
-
-
 def doubts(
     model: GLM,
     F: Products,
@@ -110,7 +103,7 @@ def doubts(
         sums = units.average(share * units.outer(g)), -units.average(share * dg)
         # Where little is learned both sides are near zero, and their ratio is noise.
         observed, expected = F.F._summed(*sums)
-        contradicted = misfit(units, observed, expected, slack=0.1 / power) > MISFIT
+        contradicted = misfit(units, observed, expected, slack=0.1 / power) > CONTRADICTED
         # An estimate that is certain and fits every label is right, whatever the matrix.
         exact = ~contradicted & (error < 1e-6 * state._rho)
         found = {

@@ -13,14 +13,15 @@ from torchamp._core.precision import full_precision
 from torchamp._core.ranges import declarer
 from torchamp._core.units import squared_modulus
 from torchamp._engine.layer import Layer
-from torchamp._engine.learnable import with_values
+from torchamp._engine.learnable import learnable_in, tuned, with_values
 from torchamp._engine.origins import Sketch
 from torchamp._engine.result import Result
 from torchamp._engine.states import SHARED, with_derived
 from torchamp._glm import em_doubts, em_newton
 from torchamp._glm.data import GLMData, as_data
-from torchamp._glm.layer import GLMLayer, GLMState
+from torchamp._glm.layer import GLMLayer
 from torchamp._glm.model import GLM
+from torchamp._glm.state import GLMState
 from torchamp.channels import Argmax, Channel, Committee, Parity, Sign, SoftCommittee
 from torchamp.operators._intake import as_operator
 from torchamp.priors import Prior
@@ -77,7 +78,7 @@ class GLMEM(Layer[EMState]):
         self.layer.model._check_numbers(as_data(data))
         values = self._first_values(data)
         layer = self.layer if data.y.is_meta else self._layer_with(values)
-        inner = with_values(layer, {"_knows_units": not self._learns_units}).init(data)
+        inner = with_values(layer, {"_checks_label_size": not self._learns_units}).init(data)
         is_blank = None
         if self.layer.model.channel.labels is None:
             is_blank = (as_operator(data.F)._whole(data.y, -1) == 0).all(-1, keepdim=True)
@@ -87,7 +88,7 @@ class GLMEM(Layer[EMState]):
 
     def forward(self, state: EMState, data: GLMData) -> EMState:
         old = self._named(state._values)
-        layer = self.layer._tuned({f"model.{name}": value for name, value in old.items()})
+        layer = tuned(self.layer, {f"model.{name}": value for name, value in old.items()})
         rho = layer.model.prior.second_moment(state._values)
         inner = layer(dataclasses.replace(state._inner, _rho=rho), data)
         # A member that has blown up gets no say.
@@ -117,11 +118,11 @@ class GLMEM(Layer[EMState]):
         missed = em_doubts.doubts(layer.model, state._inner, data, learns_noise)
         return layer.doubts(state._inner, data) | missed
 
-    def _hastened(self, state: EMState, data: GLMData) -> EMState:
+    def shortcut(self, state: EMState, data: GLMData) -> EMState:
         if set(_SCALES) & set(self.learn):  # the prior then follows the estimate's length
             return state
         values = {f"model.{name}": value for name, value in self._named(state._values).items()}
-        inner = self.layer._tuned(values)._hastened(state._inner, data)
+        inner = tuned(self.layer, values).shortcut(state._inner, data)
         return dataclasses.replace(state, _inner=inner)
 
     @property
@@ -136,7 +137,7 @@ class GLMEM(Layer[EMState]):
     ) -> dict[str, Tensor]:
         """For the prior's parameters, or the channel's."""
         part, is_prior = getattr(model, kind), kind == "prior"
-        seen = (state._precision, state._field) if is_prior else (data.y, state._omega, state._V)
+        seen = (state.A, state.B) if is_prior else (data.y, state.omega, state.V)
         names = [name.partition(".")[2] for name in self.learn if name.startswith(kind)]
 
         def totals(terms: Sequence[Tensor], shape: torch.Size) -> Sequence[Tensor]:
@@ -203,8 +204,8 @@ class GLMEM(Layer[EMState]):
                 plain[f"model.{name}"] = tuple(value.tolist()) if value.dim() else value.item()
         return with_values(self.layer, plain)
 
-    def _result(self, state: EMState, steps: Any, status: Any) -> Result:
-        result = self._layer_with(state._values)._result(state._inner, steps, status)
+    def result(self, state: EMState, steps: Any, status: Any) -> Result:
+        result = self._layer_with(state._values).result(state._inner, steps, status)
         return dataclasses.replace(result, state=with_derived(state, None))
 
 
@@ -218,7 +219,7 @@ def _checked_names(layer: GLMLayer[Any], learn: Collection[str] | None) -> tuple
     model = layer.model
     offered = [
         name
-        for name, entry in layer._learnable().items()
+        for name, entry in learnable_in(layer).items()
         if entry.path == f"model.{name}"
         and name.count(".") == 1
         and entry.is_movable(layer)
@@ -267,6 +268,3 @@ def _is_a_users(part: Prior | Channel) -> bool:
     """Whether its ranges were declared outside this library, and so are meant to be learned."""
     owner = declarer(part)
     return owner is part or not (owner is None or owner.__module__.startswith("torchamp."))
-
-
-GLMLayer._em_step = GLMEM

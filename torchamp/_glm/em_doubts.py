@@ -15,8 +15,8 @@ from torchamp._core.units import squared_modulus
 from torchamp._engine.learnable import with_values
 from torchamp._glm import em_newton
 from torchamp._glm.data import GLMData
-from torchamp._glm.layer import GLMState
 from torchamp._glm.model import GLM
+from torchamp._glm.state import GLMState
 from torchamp.operators._intake import as_operator
 from torchamp.priors import ComplexGaussBernoulli, GaussBernoulli
 
@@ -46,7 +46,7 @@ def doubts(model: GLM, state: GLMState, data: GLMData, learns_noise: bool) -> di
 
 
 def _has_better_prior(model: GLM, state: GLMState) -> Tensor:
-    A, B = state._precision.double(), state._field.to(model._weight_type(torch.float64))
+    A, B = state.A.double(), state.B.to(model._weight_type(torch.float64))
     typical, found = A.mean(-1, keepdim=True), squared_modulus(state.mean).mean(-1)
     # No rival finds more than B / A itself.
     has_room = squared_modulus(B / typical).mean(-1) > _MORE_SIGNAL * found
@@ -71,7 +71,7 @@ def _has_better_prior(model: GLM, state: GLMState) -> Tensor:
 
 def _has_signal_in_noise(model: GLM, state: GLMState, data: GLMData) -> Tensor:
     """Near 0 an even channel sends the prior nothing, but its labels are not shaped like noise."""
-    channel, y, omega, V = model.channel, data.y, state._omega, state._V
+    channel, y, omega, V = model.channel, data.y, state.omega, state.V
     noise, own = cast(float, channel.noise), channel.log_partition(y, omega, V)
     gains = [
         with_values(channel, {"noise": (1 - share) * noise}).log_partition(

@@ -1,11 +1,8 @@
-"""Mirror images of an estimate: changes of sign that the labels cannot see, but the prior can.
-
-AMP settles on whichever image it happens to approach. The channel's share of the free entropy is
-the same for all of them, so their odds are those of the prior's share, sum_i ln Z(A, B_i).
-"""
+"""The mirror images of a GLM: changes in the signs of its units that leave the labels alike."""
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +10,11 @@ from torch import Tensor
 
 from torchamp._core.normal import gauss_legendre
 from torchamp._core.units import Units, per_member
+from torchamp._engine.states import by_dimension
+from torchamp._engine.step import Step
 from torchamp._glm.model import GLM
+from torchamp._glm.state import error_of
+from torchamp._remedies.mirrored import Mirrored
 from torchamp.priors import Prior
 
 # The log odds, 20 to 1, at which one image is clearly likelier than another.
@@ -49,40 +50,46 @@ def mirrors_of(model: GLM, like: Tensor) -> Tensor | None:
     return stack.flatten() if k == 1 else stack
 
 
-def likeliest(
-    model: GLM, mirrors: Tensor, A: Tensor, B: Tensor, rho: Tensor, error: Tensor
-) -> Tensor:
-    """For each member, the matrix that takes its state to the likeliest image.
+class MirroredUnits(Mirrored):
+    """`doubt` is the error per weight over E x^2. While it is large the odds are rough."""
 
-    While the `error` per weight is large the odds are rough, so it takes more of them to move.
-    """
-    odds, index = _log_odds(model, mirrors, A, B, rho).max(0)
-    index = index * (odds > _TIE + _CLEAR * error / rho)
-    chosen = mirrors.index_select(0, index.flatten())
-    return chosen.view(*index.shape, 1, *mirrors.shape[1:])
+    def __init__(self, inner: Step[Any], model: GLM, mirrors: Tensor, doubt: Tensor) -> None:
+        super().__init__(inner, mirrors, least_odds=_TIE + _CLEAR * doubt)
+        self.model, self.units = model, model._units
+
+    def log_odds(self, state: Any) -> Tensor:
+        return _log_odds(self.model, self.mirrors, state.A, state.B, state._rho)
+
+    def reflected(self, state: Any, mirror: Tensor) -> Any:
+        def image(field: Tensor, power: int) -> Tensor:
+            if power % 2:
+                return self.units.apply(mirror, field)
+            return _turned(self.units, mirror, field)
+
+        return by_dimension(image, state)
+
+    def doubts(self, state: Any, data: Any) -> dict[str, Tensor]:
+        """Whether another image is likely enough, and far enough away, to belie the variance."""
+        units, odds = self.units, self.log_odds(state)
+        messages = (_seen_in(units, mirror, state.A, state.B) for mirror in self.mirrors)
+        images = torch.stack([units.denoise(self.model.prior, A, B)[0] for A, B in messages])
+        is_material = odds.softmax(0) * units.mean_square(images - state.mean) > error_of(
+            state, units
+        )
+        return self.inner.doubts(state, data) | {
+            "The labels cannot tell the estimate from its mirror image, and the prior favours it "
+            "by less than 20 to 1, so its sign may be wrong. If the sign does not matter, use a "
+            "symmetric prior.": ((odds > -_CLEAR) & is_material)[1:].any(0)
+        }
 
 
-def turned(units: Units, mirror: Tensor, matrix: Tensor) -> Tensor:
+def _turned(units: Units, mirror: Tensor, matrix: Tensor) -> Tensor:
     """A covariance or a precision of the units, as seen in the mirror."""
-    return matrix if units.k == 1 else mirror @ matrix @ mirror.mT
-
-
-def doubts(
-    model: GLM, mirrors: Tensor, A: Tensor, B: Tensor, mean: Tensor, rho: Tensor, error: Tensor
-) -> dict[str, Tensor]:
-    """Whether another image is likely enough, and far enough away, to belie the variance."""
-    units, odds = model._units, _log_odds(model, mirrors, A, B, rho)
-    images = [units.denoise(model.prior, *_seen_in(units, one, A, B))[0] for one in mirrors]
-    distances = units.mean_square(torch.stack(images) - mean)
-    return {
-        "The labels cannot tell the estimate from its mirror image, and the prior favours it by "
-        "less than 20 to 1, so its sign may be wrong. If the sign does not matter, use a symmetric "
-        "prior.": ((odds > -_CLEAR) & (odds.softmax(0) * distances > error))[1:].any(0)
-    }
+    return matrix if units.k == 1 else mirror.to(matrix) @ matrix @ mirror.to(matrix).mT
 
 
 def _seen_in(units: Units, mirror: Tensor, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
-    return turned(units, mirror[None], A), units.apply(mirror[None], B)
+    return _turned(units, mirror[None], A), units.apply(mirror[None], B)
 
 
 @torch.no_grad()

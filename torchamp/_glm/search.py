@@ -9,14 +9,19 @@ norm is kept to what the labels allow, and a run that loses its way all the same
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchamp._core.arguments import constant
 from torchamp._core.tracing import may_ask
-from torchamp._core.units import squared_modulus
+from torchamp._core.units import Units, squared_modulus
+from torchamp._engine.step import Step
 from torchamp._glm.model import GLM
+from torchamp._glm.state import Search, error_of
+from torchamp._remedies.restarted import Restarted
 from torchamp.channels import Channel
 from torchamp.priors import Discrete, Prior
 
@@ -41,16 +46,6 @@ _MOST_RESTARTS = 20
 # The overlap that a new start claims, as a share of the prior's variance. Smaller ones fall
 # back to where the last search stuck.
 _PUSH = 0.2
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Search:
-    """Each has the shape (*batch, 1)."""
-
-    lowest: Tensor  # the teacher's E x^2 lies between these
-    highest: Tensor
-    restarts: Tensor
-    travelled: Tensor  # since the last start, in units of the posterior's norm
 
 
 @torch.no_grad()
@@ -94,13 +89,12 @@ def _norm(mean: Tensor, variance: Tensor) -> Tensor:
     return (squared_modulus(mean) + variance).mean(-1, keepdim=True)
 
 
-def denoise(
-    prior: Prior, search: Search, A: Tensor, B: Tensor, rho: Tensor, error: Tensor
-) -> tuple[Tensor, Tensor]:
+def denoise_within_bounds(prior: Prior, state: Any) -> tuple[Tensor, Tensor]:
     """The posterior, with A shifted if need be to keep its norm plausible.
 
-    The shift is the Lagrange multiplier of that constraint. `error` is that of the last step.
+    The shift is the Lagrange multiplier of that constraint, and is found by bisection.
     """
+    A, B, search, rho, error = state.A, state.B, state._search, state._rho, error_of(state, Units())
     mean, variance = prior.denoise(A, B)
     norm = _norm(mean, variance)
     target = norm.clamp(search.lowest, search.highest)
@@ -122,25 +116,50 @@ def denoise(
     return prior.denoise((A + is_off * shift).clamp(min=0), B)
 
 
-def moved(search: Search, update: Tensor, mean: Tensor, variance: Tensor) -> Search:
-    length = _norm(update, torch.zeros_like(variance)) / _norm(mean, variance)
-    return dataclasses.replace(search, travelled=search.travelled + length.detach().clamp(max=1))
+class Searching(Restarted):
+    """Up to `_MOST_RESTARTS` new starts, each in another direction.
+
+    Args:
+        adapts: whether the run chooses its own damping, which then shows how restless it is.
+        started_at: gives a state the messages that come before a first step from its estimate.
+    """
+
+    def __init__(
+        self, inner: Step[Any], prior: Prior, adapts: bool, started_at: Callable[[Any, Any], Any]
+    ) -> None:
+        super().__init__(inner)
+        self.prior, self.adapts, self.started_at = prior, adapts, started_at
+
+    def tracked(self, state: Any) -> Any:
+        length = squared_modulus(state._update).mean(-1, keepdim=True)
+        length = (length / _norm(state.mean, state.variance)).detach().clamp(max=1)
+        search = dataclasses.replace(state._search, travelled=state._search.travelled + length)
+        return dataclasses.replace(state, _search=search)
+
+    def is_lost(self, state: Any) -> Tensor:
+        is_restless = (state._damping > _RESTLESS) & self.adapts
+        wanders = is_restless | (state._search.travelled[..., 0] > _FARTHEST)
+        is_sure = error_of(state, Units()) < _SURE * state._rho
+        lost = torch.where(is_sure, state._fit.misfit > _CONTRADICTED, wanders)
+        return lost & (state._search.restarts[..., 0] < _MOST_RESTARTS)
+
+    def afresh(self, state: Any, data: Any) -> Any:
+        old = state._search
+        mean, variance = _new_start(self.prior, old, state.mean)
+        search = dataclasses.replace(old, restarts=old.restarts + 1, travelled=0 * old.travelled)
+        fresh = dataclasses.replace(
+            state,
+            mean=mean,
+            variance=variance.expand_as(state.variance),
+            A=torch.zeros_like(state.A),
+            _update=torch.zeros_like(mean),
+            _damping=torch.zeros_like(state._damping),
+            _search=search,
+        )
+        return self.started_at(fresh, data)
 
 
-def restarted(search: Search) -> Search:
-    return dataclasses.replace(
-        search, restarts=search.restarts + 1, travelled=torch.zeros_like(search.travelled)
-    )
-
-
-def is_lost(search: Search, misfit: Tensor, damping: Tensor, rho: Tensor, error: Tensor) -> Tensor:
-    """Whether to start again. `damping` is what the run has chosen for itself."""
-    wanders = (damping > _RESTLESS) | (search.travelled[..., 0] > _FARTHEST)
-    lost = torch.where(error < _SURE * rho, misfit > _CONTRADICTED, wanders)
-    return lost & (search.restarts[..., 0] < _MOST_RESTARTS)
-
-
-def new_start(prior: Prior, search: Search, like: Tensor) -> tuple[Tensor, Tensor]:
+def _new_start(prior: Prior, search: Search, like: Tensor) -> tuple[Tensor, Tensor]:
     """A mean and a variance, (*batch, 1), near the prior's. Each restart has its own direction."""
     mean, variance = prior.mean_and_variance(search.restarts)
     # The phases of a chirp serve as noise, since a step may not draw random numbers.

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchamp._core.devices import require_room
 from torchamp._core.random import Stream, generator
 from torchamp._core.tracing import may_ask, real_type
+from torchamp._glm.balance import Scales
 from torchamp.operators._base import Operator
 from torchamp.operators._dense import Dense
 
@@ -63,6 +64,7 @@ def shrinkage(values: Tensor, coupling: Tensor) -> Tensor:
 class Spectrum(abc.ABC):
     values: Tensor
     weights: Tensor
+    rows = columns = Scales()  # that were taken out of the user's matrix to leave F
 
     def __init__(self, F: Operator, backend: str) -> None:
         self.F, self.backend, (self.m, self.n) = F, backend, F.shape[-2:]

@@ -45,10 +45,13 @@ class Starts:
             self._power().mean() if model.prior.is_penalty else model.prior.second_moment(scale)
         )
 
-    def named(self, name: str) -> Start:
-        if name == "auto" and self.model.channel.k == 1:
+    def at(self, start: str | Tensor, variance: float | None) -> Start:
+        """The start of this name, or at this estimate."""
+        if isinstance(start, Tensor):
+            return self.chosen(start, variance)
+        if start == "auto" and self.model.channel.k == 1:
             return self.spectral() if self.model._is_blind_at_zero() else self.prior()
-        return self.spectral() if name == "spectral" else self.random()
+        return self.spectral() if start == "spectral" else self.random()
 
     def prior(self) -> Start:
         mean, variance = self.learned.mean_and_variance(self.scale)

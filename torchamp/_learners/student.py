@@ -1,6 +1,7 @@
 """A network of the teacher's kind, to be trained by gradient descent."""
 
 import copy
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torchamp._core.random import Stream, generator
 from torchamp._core.units import per_member, units_for
 from torchamp._engine.result import Training
 from torchamp._glm import soft_labels
-from torchamp._glm.architectures import architecture
+from torchamp._glm.architectures import Architecture, architecture
 from torchamp._glm.data import GLMData, as_data, as_new_inputs
 from torchamp._glm.errors import Network, plain_network
 from torchamp._glm.model import GLM, as_model
@@ -96,7 +97,6 @@ class Student(nn.Module):
             else ()
         )
         self._units = units_for(self.k)
-        self._network = architecture(model.channel, self.k, _SHARPNESS if self._levels else 1.0)
         has_one_layer = self.k == 1 or isinstance(model.channel, Race)
         is_linear = self._network.is_scale_free and has_one_layer and not self._levels
         default_gain = 1.0 if is_linear else _GAIN
@@ -119,6 +119,14 @@ class Student(nn.Module):
         self.weight = nn.Parameter(scale * start)
         if self._levels and relaxation == "clip":
             self.weight.data = self._spanned(self.weight.data.clamp(-1, 1))
+
+    @functools.cached_property
+    def _network(self) -> Architecture:
+        return architecture(self.model.channel, self.k, _SHARPNESS if self._levels else 1.0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the network, whose private functions follow from the model."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_network"}
 
     @property
     def estimate(self) -> Tensor:

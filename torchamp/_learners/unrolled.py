@@ -13,7 +13,7 @@ from torch.utils import checkpoint as checkpointing
 from torchamp._core.arguments import as_count
 from torchamp._core.tensors import as_inputs, as_tensor
 from torchamp._engine.layer import Layer, as_layer, model_of
-from torchamp._engine.learnable import Learnable, frozen
+from torchamp._engine.learnable import Learnable, frozen, learnable_in, tuned
 from torchamp._engine.loop import Run, first_state
 from torchamp._engine.model import Model
 from torchamp._engine.result import Result, Training
@@ -61,7 +61,7 @@ class Unrolled(nn.Module):
     ) -> None:
         super().__init__()
         layer, self.depth, self.checkpoint = as_layer(layer), as_count("depth", depth), checkpoint
-        self._offered = offered = layer._learnable()
+        self._offered = offered = learnable_in(layer)
         F = None if F is None else as_inputs("F", F)
         if learn is None:
             learn = [name for name, e in offered.items() if e.is_usual and e.is_movable(layer)]
@@ -156,11 +156,11 @@ class Unrolled(nn.Module):
     @functools.cached_property
     def _offered(self) -> dict[str, Learnable]:
         """Set by the constructor, but missing from the pickles of the first release."""
-        return self.layer._learnable()
+        return learnable_in(self.layer)
 
     def _tuned_layers(self, depth: int) -> list[Layer[Any]]:
         return [
-            self.layer._tuned({self._offered[name].path: value for name, value in values.items()})
+            tuned(self.layer, {self._offered[name].path: value for name, value in values.items()})
             for values in self.learned()[:depth]
         ]
 

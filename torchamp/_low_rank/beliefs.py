@@ -1,8 +1,7 @@
 """What the data say of one factor, and what follows from that and its prior."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchamp._core.normal import gauss_legendre
@@ -22,10 +21,7 @@ class Belief(NamedTuple):
     B: Tensor
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        if self.units.k == 1:
-            return self.prior.denoise(self.A, self.B)
-        _, mean, covariance = self._coupled()
-        return mean, covariance
+        return self.units.denoise(self.prior, self.A, self.B)
 
     def scores(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """For each row, d ln Z / d ln(amplitude of the signal), and what knowing x would reveal.
@@ -45,18 +41,21 @@ class Belief(NamedTuple):
 
     def log_odds_of(self, signs: Tensor) -> Tensor:
         """Of the mirror image with these signs, (K,), against this belief. Shape (*batch,)."""
-        if self.units.k > 1:
-            return (self.scaled(signs[None])._coupled()[0] - self._coupled()[0]).sum(-1)
-        prior, A, B = self.prior, self.A, self.B
-        if type(prior).log_partition is not Prior.log_partition:
-            return (prior.log_partition(A, -B) - prior.log_partition(A, B)).sum(-1)
+        prior, units, A, B = self
+        if units.k > 1 or type(prior).log_partition is not Prior.log_partition:
+            image = self.scaled(signs[None])
+            return (units.log_partition(prior, *image[2:]) - units.log_partition(prior, A, B)).sum(
+                -1
+            )
         # The mean is d ln Z / dB. Pairs of nodes cancel all that is symmetric in the prior.
         nodes, weights = gauss_legendre(_NODES, B)
         ahead, behind = (prior.denoise(A[..., None], t * B[..., None])[0] for t in (nodes, -nodes))
         return -(B * ((ahead + behind) * weights).sum(-1)).sum(-1)
 
-    def _coupled(self) -> tuple[Tensor, ...]:
-        if self.A.shape[-3] == 1:
-            return self.prior.denoise_coupled(self.A.squeeze(-3), self.B)
-        found = self.prior.denoise_coupled(self.A, self.B[..., None, :])  # each row is a member
-        return tuple(torch.squeeze(part, self.B.dim() - 1) for part in found)
+
+def beliefs_of(model: LowRankModel, state: Any, n: int) -> list[Belief]:
+    """One for each factor."""
+    is_shared = state.A.shape != state.variance.shape
+    precisions = model._parts(state.A, 1 if is_shared else n, 2)
+    sides = zip(model.priors, precisions, model._parts(state.B, n), strict=True)
+    return [Belief(prior, model._units, A, B) for prior, A, B in sides]

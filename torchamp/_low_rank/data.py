@@ -11,7 +11,9 @@ from torchamp._core.arguments import as_number
 from torchamp._core.tensors import as_inputs, as_tensor
 from torchamp._engine.origins import Sketch, sketch
 from torchamp._low_rank.lazy import LazySpiked
+from torchamp.operators._base import Operator
 from torchamp.operators._dense import Dense
+from torchamp.operators._intake import as_operator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,10 @@ class SpikedData:
     @functools.cached_property
     def _sketch(self) -> Sketch:
         return sketch(*((self.Y, self.Y.left) if isinstance(self.Y, LazySpiked) else (self.Y,)))
+
+    @property
+    def _matrix(self) -> Operator:
+        return as_operator(self.Y)
 
     def to(self, *args: Any, **kwargs: Any) -> "SpikedData":
         """The same data on another device or in another precision, as by `Tensor.to`."""

@@ -12,9 +12,11 @@ from torchamp._engine.layer import Layer
 from torchamp._engine.origins import Sketch
 from torchamp._engine.result import Result
 from torchamp._engine.states import DERIVED, with_derived
+from torchamp._low_rank.beliefs import beliefs_of
 from torchamp._low_rank.data import SpikedData, as_spiked_data
 from torchamp._low_rank.layer import LowRankAMP, LowRankState
 from torchamp._low_rank.raw_table import RawTable
+from torchamp._low_rank.step import stack, with_moments
 from torchamp._low_rank.whitening import inverse
 
 _NAMES = ("noise", "row_scales", "column_scales", "offsets")
@@ -82,7 +84,7 @@ class LowRankEM(Layer[LowRankEMState]):
             row_scales=table.scales[0],
             column_scales=table.scales[-1],
             offsets=table.offsets,
-            _inner=dataclasses.replace(inner, _precision=precision, _observations=None),
+            _inner=dataclasses.replace(inner, A=precision, _observations=None),
             _levels=levels,
             _exponents=exponents,
             _table=table,
@@ -92,7 +94,7 @@ class LowRankEM(Layer[LowRankEMState]):
         layer, model, units = self.layer, self.layer.model, self.layer.model._units
         before, table = self._attached(state, data)
         inner, n = layer(before, data), table.n
-        beliefs = layer._beliefs(inner, n)
+        beliefs = beliefs_of(model, inner, n)
         means, variances = model._parts(inner.mean, n), model._parts(inner.variance, n, 2)
         moves = [
             _scoring_step(*belief.scores(mean, variance), quietness)
@@ -110,14 +112,15 @@ class LowRankEM(Layer[LowRankEMState]):
         ratios = [(new * inverse(old))[..., None] for new, old in pairs]
         beliefs = [belief.scaled(ratio) for belief, ratio in zip(beliefs, ratios, strict=True)]
         with full_precision(inner.mean):
-            inner = layer._with_beliefs(inner, beliefs)
+            inner = with_moments(model, inner, beliefs)
+        A, B = stack(model, [b.A for b in beliefs], 2), stack(model, [b.B for b in beliefs])
         # The reaction is to the signal as it entered the last step, at its old amplitude.
         memory = inner._memory * units.vectors(inverse(torch.cat(ratios, -2)))
         powers = [part.square().sum(-1) / (part > 0).sum(-1) for part in amplitudes]
         return dataclasses.replace(
             state,
             noise=table.observed / (powers[0] * powers[-1]),
-            _inner=dataclasses.replace(inner, _memory=memory, _observations=None),
+            _inner=dataclasses.replace(inner, A=A, B=B, _memory=memory, _observations=None),
             _levels=levels,
             _exponents=exponents,
             _table=table,
@@ -126,7 +129,7 @@ class LowRankEM(Layer[LowRankEMState]):
     def change(self, old: LowRankEMState, new: LowRankEMState, data: SpikedData) -> Tensor:
         """Discrete values may stand still while the noise moves. With no signal it is moot."""
         units, inner = self.layer.model._units, new._inner
-        strength = (units.size(units.average(inner._precision)) * inner._rho).clamp(max=1)
+        strength = (units.size(units.average(inner.A)) * inner._rho).clamp(max=1)
         moved = strength * (new.noise / old.noise).log().abs() / 4
         return torch.maximum(self.layer.change(old._inner, inner, data), moved)
 
@@ -143,8 +146,8 @@ class LowRankEM(Layer[LowRankEMState]):
         table = table.with_amplitudes(_amplitudes(table, state._levels, state._exponents))
         return dataclasses.replace(state._inner, _observations=table), table
 
-    def _result(self, state: LowRankEMState, steps: Any, status: Any) -> Result:
-        result = self.layer._result(state._inner, steps, status)
+    def result(self, state: LowRankEMState, steps: Any, status: Any) -> Result:
+        result = self.layer.result(state._inner, steps, status)
         return dataclasses.replace(result, state=with_derived(state, None))
 
 
@@ -189,6 +192,3 @@ def _checked_names(layer: LowRankAMP, learn: Collection[str] | None) -> tuple[st
             f"{list(names)}. Unrolled can learn the prior."
         )
     return names
-
-
-LowRankAMP._em_step = LowRankEM

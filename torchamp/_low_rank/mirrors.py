@@ -1,25 +1,44 @@
 """Y cannot tell x from -x. Only a lopsided prior can, and AMP may grow into the wrong one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchamp._low_rank.beliefs import Belief
+from torchamp._engine.states import by_dimension
+from torchamp._engine.step import Step
+from torchamp._low_rank.beliefs import Belief, beliefs_of
 from torchamp._low_rank.groups import Groups
+from torchamp._low_rank.model import LowRankModel
+from torchamp._remedies.mirrored import Mirrored
 
-# Log odds that settle a sign: about 50 to 1.
+# The log odds at which a run turns to its mirror image, if its start had no sign to go by;
+LIKELIER = 1.0
+# and those that settle a sign: about 50 to 1.
 DECISIVE = 4.0
 # A mirror image that adds less than this share to the claimed error is the same answer.
 _MATERIAL = 0.5
 
 
-def likeliest_signs(beliefs: Sequence[Belief], least_odds: Tensor | float) -> Tensor:
-    """(*batch, 1, K): -1 for the components of the likeliest image, if it has these log odds."""
-    images = _images(beliefs)
-    odds, best = torch.stack([_log_odds(beliefs, signs) for signs in images], -1).max(-1)
-    signs = images.index_select(0, best.flatten()).view(*best.shape, -1)
-    return torch.where((odds > least_odds)[..., None], signs, 1)[..., None, :]
+class MirroredFactors(Mirrored):
+    """A mirror holds a sign for each component, which it gives to every factor."""
+
+    def __init__(self, inner: Step[Any], model: LowRankModel, state: Any, n: int) -> None:
+        images = _images(beliefs_of(model, state, n))
+        super().__init__(inner, torch.cat([images[:1].abs(), images]), state._least_odds)
+        self.model, self.n = model, n
+
+    @torch.no_grad()
+    def log_odds(self, state: Any) -> Tensor:
+        beliefs = beliefs_of(self.model, state, self.n)
+        odds = [_log_odds(beliefs, signs) for signs in self.mirrors[1:]]
+        return torch.stack([torch.zeros_like(odds[0]), *odds])
+
+    def reflected(self, state: Any, mirror: Tensor) -> Any:
+        signs = self.model._units.vectors(mirror)
+        pairs = self.model._units.outer(signs)
+        return by_dimension(lambda field, power: field * (signs if power % 2 else pairs), state)
 
 
 def is_undecided(beliefs: Sequence[Belief]) -> Tensor:

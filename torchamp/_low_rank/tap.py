@@ -2,21 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchamp._core.arguments import Parameter, as_choice, as_count, as_number, describe
 from torchamp._core.precision import full_precision
-from torchamp._engine.amp_layer import AMPLayer, AMPState, damped
+from torchamp._engine.amp_layer import AMPLayer, AMPState
 from torchamp._engine.model import Model
-from torchamp._engine.origins import require_own_data
 from torchamp._engine.states import DERIVED
+from torchamp._engine.step import Step
 from torchamp._low_rank.data import SpikedData, as_spiked_data
 from torchamp._low_rank.matrices import SpikedMatrix
 from torchamp._low_rank.observations import Observations
-from torchamp.operators._intake import as_operator
+from torchamp._remedies.damped import Adapted, Damped
 from torchamp.priors import Rademacher
 
 
@@ -73,6 +72,23 @@ class TAPState(AMPState):
     _observations: Observations | None = dataclasses.field(metadata=DERIVED)
 
 
+class _PlainTAP(Step[TAPState]):
+    sends = ("B", "_memory")
+
+    def __init__(self, layer: "TAP", J: Observations) -> None:
+        self.layer, self.J = layer, J
+
+    def messages(self, state: TAPState, data: SpikedData) -> TAPState:
+        m, model = state.mean, self.layer.model
+        previous = m if self.layer.time_index == "naive" else state._memory
+        B = self.J.message(m, state.variance, previous, False)[1] + model.field / model.temperature
+        return dataclasses.replace(state, B=B, _memory=m, _observations=self.J)
+
+    def estimate(self, state: TAPState, data: SpikedData) -> TAPState:
+        m, variance = self.layer._spins.denoise(state.A, state.B)  # tanh(B), and 1 - m^2
+        return dataclasses.replace(state, mean=m, variance=variance)
+
+
 class TAP(AMPLayer[TAPState]):
     """One step of the equations of Thouless, Anderson and Palmer, with b = 1 / temperature::
 
@@ -82,8 +98,13 @@ class TAP(AMPLayer[TAPState]):
     of de Almeida and Thouless, and `Result.mean` then holds the magnetisations.
 
     Args:
+        model: a `SherringtonKirkpatrick`.
         time_index: "bolthausen", as above; or "naive", which has m for m_previous and may fail.
         damping, backend: as in `GAMP`, but by default there is no damping.
+
+    References:
+        Thouless, Anderson and Palmer, Phil. Mag. 35, 593 (1977). For the time index, Bolthausen,
+        Commun. Math. Phys. 325, 333 (2014).
 
     >>> import torchamp as ta
     >>> model = SherringtonKirkpatrick(temperature=1.0, field=0.5)
@@ -125,8 +146,8 @@ class TAP(AMPLayer[TAPState]):
         return TAPState(
             mean=zeros,
             variance=1 + zeros,
-            _precision=zeros[..., :1],
-            _field=zeros,
+            A=zeros[..., :1],
+            B=zeros,
             _update=zeros,
             _damping=zeros[..., 0],
             _rho=zeros.new_ones(()),
@@ -135,27 +156,9 @@ class TAP(AMPLayer[TAPState]):
             _origin=data._sketch,
         )
 
-    def forward(self, state: TAPState, data: SpikedData) -> TAPState:
-        require_own_data(state, data)
-        seen = state._observations or self._couplings(data)
-        memory = state.mean if self.time_index == "naive" else state._memory
-        with full_precision(memory):
-            A, B = seen.message(state.mean, state.variance, memory, False)
-        B = damped(B + self.model.field / self.model.temperature, state._field, state._damping)
-        mean, variance = self._spins.denoise(A, B)
-        return dataclasses.replace(
-            state,
-            mean=mean,
-            variance=variance,
-            _field=B,
-            _update=mean - state.mean,
-            _damping=self._adapted(state, mean - state.mean),
-            _memory=damped(state.mean, state._memory, state._damping),
-            _observations=seen,
-        )
-
-    def _gains_from_compiling(self, state: Any, data: SpikedData) -> bool:
-        return as_operator(data.Y)._suits_a_graph(self.backend)
+    def _step(self, state: TAPState, data: SpikedData) -> Step[TAPState]:
+        plain = _PlainTAP(self, state._observations or self._couplings(data))
+        return Adapted(Damped(plain, state._damping), self.model._units, self.damping)
 
     def free_energy(self, magnetisations: Tensor, data: SpikedData) -> Tensor:
         """TAP's free energy per spin, (*batch,). At a solution it is -temperature ln Z / N."""
@@ -168,7 +171,7 @@ class TAP(AMPLayer[TAPState]):
         log_z = (m * (pull / 2 + model.field / model.temperature)).mean(-1) + entropy + reaction
         return -model.temperature * log_z
 
-    def doubts(self, state: TAPState, data: SpikedData) -> dict[str, Tensor]:
+    def _diagnose(self, state: TAPState, data: SpikedData) -> dict[str, Tensor]:
         seen = state._observations or self._couplings(data)
         return {
             "This lies below the line of de Almeida and Thouless, where the equations do not "
@@ -176,6 +179,3 @@ class TAP(AMPLayer[TAPState]):
                 seen.snr * state.variance.square().mean(-1) > 1
             )
         }
-
-
-SherringtonKirkpatrick.default_layer = TAP

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from torchamp._core.tensors import require_finite
+from torchamp._engine.fit import CONTRADICTED, misfit
 from torchamp._glm import diagnosis
 from torchamp._glm.data import GLMData
-from torchamp._glm.matrix_checks import matrix_doubts
+from torchamp._glm.matrix_checks import departures
 from torchamp._glm.model import GLM
 from torchamp._multilayer.data import matrices_of
 from torchamp._multilayer.model import MultiLayer
@@ -67,29 +68,32 @@ def doubts(
         error, power = level.variance.mean(-1), level._rho * level._scale
         # With no floor, or a huge score left over from before recovery would shift omega.
         V = (level._scale * error)[..., None]
-        omega = W.multiply(level.mean) - V * level._score
+        omega = W.multiply(level.mean) - V * level.g
         V = V + _FIT_RESOLUTION * power[..., None]
         if level is state:
             g, dg = model.channel.score(y, omega, V)
         else:
-            A, B = levels[index + 1]._precision, levels[index + 1]._field
+            A, B = levels[index + 1].A, levels[index + 1].B
             g, dg = model.hidden[index].posterior(omega, V, A, seen(A, B))[1:3]
         squares, curvature = (t.mean(-1, keepdim=True) for t in (g.square(), -dg))
-        misfit = diagnosis.misfit(model._units, squares, curvature, slack=_SLACK / power)
-        contradicted |= misfit > diagnosis.MISFIT
+        contradicted |= misfit(model._units, squares, curvature, _SLACK / power) > CONTRADICTED
         is_certain &= error < _CERTAIN * level._rho
 
-    found, is_exact = {}, is_certain & ~contradicted
-    names = [*(f"weights[{index}]" for index in range(len(model.hidden))), "F"]
-    for name, W in () if is_exact.all() else zip(names, matrices, strict=True):
-        departures = matrix_doubts(W, is_centred=False, is_evened=False).values()
-        reason = (
-            f"The entries of {name} are not independent with mean zero and one variance, as "
-            "multi-layer AMP assumes."
-        )
-        if departures:  # a lazy matrix has no entries to look at
-            found[reason] = torch.stack(list(departures)).any(0) & ~is_exact
-    return found | {
+    is_exact = is_certain & ~contradicted
+    suspected = {} if is_exact.all() else matrix_doubts(matrices)
+    return {reason: members & ~is_exact for reason, members in suspected.items()} | {
         "The estimate does not fit the labels as well as the model says it should. Try another "
         "start, or more damping; if the labels may be noisy, say so in the channel.": contradicted
     }
+
+
+def matrix_doubts(matrices: list[Products]) -> dict[str, Tensor]:
+    found, names = {}, [*(f"weights[{index}]" for index in range(len(matrices) - 1)), "F"]
+    for name, W in zip(names, matrices, strict=True):
+        if not W.F._is_lazy:
+            off_centre, uneven, correlated, _ = departures(W.F, W.backend)
+            found[
+                f"The entries of {name} are not independent with mean zero and one variance, as "
+                "multi-layer AMP assumes. Whiten it, or pass MultiLayerAMP(model) to run anyway."
+            ] = off_centre | uneven | correlated
+    return found

@@ -59,15 +59,15 @@ def passed_up(
             Level(
                 mean=mean,
                 variance=variance,
-                _precision=silence,
-                _field=torch.zeros_like(mean),
+                A=silence,
+                B=torch.zeros_like(mean),
                 _update=torch.zeros_like(mean),
                 _damping=torch.zeros_like(scale),
                 _rho=rho,
                 _origin=origin,
-                _omega=omega,
-                _V=V,
-                _score=score,
+                omega=omega,
+                V=V,
+                g=score,
                 _scale=scale,
             )
         )

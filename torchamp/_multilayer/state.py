@@ -16,9 +16,9 @@ from torchamp._multilayer.model import MultiLayer
 class Level(AMPState):
     """A layer's posterior, its message from above, and the fields of the matrix that it feeds."""
 
-    _omega: Tensor  # W a - V g
-    _V: Tensor  # (*batch, 1)
-    _score: Tensor  # g
+    omega: Tensor  # W a - V g
+    V: Tensor  # (*batch, 1)
+    g: Tensor
     _scale: Tensor  # the inputs of W times the variance of its entries, (*batch,)
 
 
@@ -42,18 +42,16 @@ class MultiLayerState(Level):
 
     def _free_entropy(self, model: MultiLayer, data: GLMData) -> Tensor:
         """Bethe's: that of a GLM, and for each hidden unit ln Z + V g^2 / 2 + A E (x - r)^2 / 2."""
-        first, V = self._levels[0], self._V.double()
-        log_z, g, _ = model.channel.log_partition_and_score(
-            data.y.double(), self._omega.double(), V
-        )
+        first, V = self._levels[0], self.V.double()
+        log_z, g, _ = model.channel.log_partition_and_score(data.y.double(), self.omega.double(), V)
         total = (log_z + 0.5 * V * g.square()).sum(-1)
         for layer, below, level in zip(model.hidden, self._below, self._levels[1:], strict=True):
-            V, A = below._V.double(), level._precision.double()
-            r = seen(A, level._field.double())
-            unit = layer.posterior(below._omega.double(), V, A, r)
+            V, A = below.V.double(), level.A.double()
+            r = seen(A, level.B.double())
+            unit = layer.posterior(below.omega.double(), V, A, r)
             misfit = A * ((unit.mean - r).square() + unit.variance)
             total = total + (unit.log_z + 0.5 * (V * unit.g.square() + misfit)).sum(-1)
-        divergence = divergence_from(model.prior, model._units, first._precision, first._field)
+        divergence = divergence_from(model.prior, model._units, first.A, first.B)
         return (total - divergence) / self.mean.shape[-1]
 
 

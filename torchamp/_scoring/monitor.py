@@ -10,9 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchamp._bilinear.layer import BiGAMP
 from torchamp._core.arguments import as_count
 from torchamp._core.tensors import tensor_of
 from torchamp._coupling.model import CoupledGLM
+from torchamp._engine.amp_layer import AMPLayer
+from torchamp._engine.em import EM
 from torchamp._engine.layer import model_of
 from torchamp._engine.model import Model
 from torchamp._engine.result import Result, Status, Training
@@ -102,7 +105,8 @@ class Monitor:
         learner: Any
         model = self._model
         if isinstance(progress, Result):
-            run, learner, values = progress._method, progress, {"variance": progress.mean_variance}
+            run, learner = _name_of(progress.layer), progress
+            values = {"variance": progress.mean_variance}
         elif isinstance(progress.module, Student):
             run, learner, values = "sgd", progress.module, {"loss": progress.loss}
         else:
@@ -244,3 +248,9 @@ def overlap_means(overlap: np.ndarray) -> dict[str, float]:
 def write_scalar(writer: Any, tag: str, value: float, step: int) -> None:
     """In float32: the loader that TensorBoard uses by default drops float64 without a word."""
     writer.add_scalar(tag, float(value), step, new_style=True)
+
+
+def _name_of(layer: object) -> str:
+    """That of its run."""
+    is_amp = layer is None or isinstance(layer, AMPLayer | BiGAMP | EM)
+    return "amp" if is_amp else type(layer).__name__.lower()

@@ -79,7 +79,7 @@ def classify(
 def _left_out_fit(table: Table, run: Result, share: float = 1.0) -> float:
     """The sum of ln P(a label | the other rows), if its fields had this share of their variance."""
     state = run.state._inner
-    log_z = run.model.channel.log_partition(table.y.to(state._V), state._omega, share * state._V)
+    log_z = run.model.channel.log_partition(table.y.to(state.V), state.omega, share * state.V)
     return float(log_z.nan_to_num(-1e30).sum())
 
 
@@ -111,14 +111,14 @@ def _only_the_shares(table: Table, levels: np.ndarray) -> ClassPosterior:
 def _in_table_units(table: Table, data: GLMData, run: Result) -> ClassPosterior:
     state, prior, channel = run.state._inner, run.model.prior, run.model.channel
     about, mean = ending(run, "VAMP", prior.density), run.mean.double()
-    inclusion = prior.posterior(state._precision[0].double(), state._field.double())[1]
+    inclusion = prior.posterior(state.A[0].double(), state.B.double())[1]
     variances = channel._visible(run.variance.double()).diagonal(dim1=-2, dim2=-1)
-    spread = state._V[0].double()  # that of a typical row, unless each mode is known
+    spread = state.V[0].double()  # that of a typical row, unless each mode is known
     known, gained = mean.new_zeros(0, len(mean)), mean.new_zeros(0, *spread.shape)
     if is_small(F := as_operator(data.F)):
-        modes, spread = Decomposed(F, "auto"), state._guess_variance[0].double()
+        modes, spread = Decomposed(F, "auto"), state.S[0].double()
         known = modes.right.values.double()
-        gained = spread - mode_covariances(modes, spread, state._label_precision.double())
+        gained = spread - mode_covariances(modes, spread, state.L.double())
     spread, gained = channel._visible(spread), channel._visible(gained)
     if prior.density == 1 and len(known):
         variances = spread.diag() - known.square().T @ gained.diagonal(dim1=-2, dim2=-1)

@@ -112,8 +112,8 @@ def _error(table: Table, data: GLMData, run: Result) -> float:
         return math.inf
     state = run.state._inner
     if not table.is_binary:
-        return float((data.y - state._omega).square().mean())
-    chances = Logistic().predictive_probabilities(state._omega + run.model.channel.mean, state._V)
+        return float((data.y - state.omega).square().mean())
+    chances = Logistic().predictive_probabilities(state.omega + run.model.channel.mean, state.V)
     return table.error_of(2 * chances[:, 1] - 1)
 
 
@@ -147,11 +147,11 @@ def _posterior(table: Table, data: GLMData, run: Result) -> LinearPosterior:
     density, slab = float(getattr(model.prior, "density", 1)), float(model.prior.variance)
     about = ending(run, type(run.layer.layer).__name__, density)
     mean, variance = run.mean.double(), run.variance.double()
-    chances = inclusion(state._precision.double(), state._field.double(), density, slab)[0]
+    chances = inclusion(state.A.double(), state.B.double(), density, slab)[0]
 
     if table.is_binary:
-        curvature = -model.channel.score(data.y, state._omega, state._V)[1].double()
-        precisions = (curvature / (1 - curvature * state._V).clamp(min=1e-3)).clamp(min=1e-12)
+        curvature = -model.channel.score(data.y, state.omega, state.V)[1].double()
+        precisions = (curvature / (1 - curvature * state.V).clamp(min=1e-3)).clamp(min=1e-12)
         noise, level_variance = 0.0, 1 / max(float(curvature.sum()), 1e-3)
     else:  # whose rows carry their weights already
         noise = float(model.channel.noise)

@@ -26,6 +26,7 @@ class Operator(abc.ABC):
     dtype: torch.dtype
     device: torch.device
     _has_orthonormal_rows = False
+    _is_traceable = False  # whether `torch.compile` can follow its products
     _is_lazy = False  # if so it is Gaussian by construction, and no single entry is known
 
     def multiply(self, x: Any) -> Tensor:
@@ -125,9 +126,9 @@ class Operator(abc.ABC):
         """The same for Triton's."""
         return None
 
-    def _suits_a_graph(self, backend: str) -> bool:
-        """Whether `torch.compile` can follow its products, and would not make them slower."""
-        return False
+    def _backend_for(self, backend: str) -> str:
+        """Which of "numba", "triton" and "torch" takes its products, if a layer asks for this."""
+        return "torch"
 
     # The rest matters only where several processes each hold some of the rows.
 

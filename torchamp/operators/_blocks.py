@@ -66,8 +66,13 @@ class Blocks(Operator):
     def _squared_times(self, rows: Tensor, transpose: bool) -> Tensor:
         return self._assembled(rows, transpose, lambda F, own: F._squared_times(own, transpose))
 
-    def _suits_a_graph(self, backend: str) -> bool:
-        return all(block.matrix._suits_a_graph(backend) for block in self._blocks)
+    def _backend_for(self, backend: str) -> str:
+        largest = max((block.matrix for block in self._blocks), key=lambda F: F.shape.numel())
+        return largest._backend_for(backend)
+
+    @property
+    def _is_traceable(self) -> bool:  # type: ignore[override]
+        return all(block.matrix._is_traceable for block in self._blocks)
 
     def _assembled(
         self, rows: Tensor, transpose: bool, product: Callable[[Operator, Tensor], Tensor]

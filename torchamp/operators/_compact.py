@@ -110,6 +110,9 @@ class Compact(Operator):
     def _row_squares(self) -> Tensor:
         return self._norms
 
+    def _backend_for(self, backend: str) -> str:
+        return Dense(self.values)._backend_for(backend)
+
     def _for_kernels(self, backend: str, *operands: Tensor) -> tuple[Tensor, Tensor] | None:
         is_compiled = Dense(self.values)._is_compiled(backend, *operands)
         return (self.values, self.scale) if is_compiled else None

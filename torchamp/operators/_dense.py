@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._core.devices import has_triton
 from torchamp._core.precision import full_precision
 from torchamp._core.tracing import complex_type, is_plain_data, is_recorded, may_ask
 from torchamp.operators._base import Operator
@@ -31,6 +30,8 @@ _SERIAL_BLOCK = 2**18
 
 class Dense(Operator):
     """Products take the dtype of their vectors. Entries of another are converted as they go."""
+
+    _is_traceable = True
 
     def __init__(self, values: Tensor, is_symmetric: bool = False) -> None:
         self.values, self.is_symmetric = values, is_symmetric
@@ -91,19 +92,23 @@ class Dense(Operator):
             return None
         return self.values, operands[0].new_ones(self.shape[-2])
 
-    def _suits_a_graph(self, backend: str) -> bool:
-        return not (self._is_compiled(backend) or self._is_in_triton(backend))
+    def _backend_for(self, backend: str) -> str:
+        """No Triton kernel has run on a GPU yet, so "auto" never chooses one."""
+        F = self.values
+        if backend == "auto":
+            backend = "numba" if F.shape[-2:].numel() >= LARGE else "torch"
+        if backend == "numba":
+            can_serve = F.is_cpu and not F.is_complex() and F[(0,) * (F.dim() - 2)].is_contiguous()
+        else:
+            can_serve = F.dim() == 2 and F.dtype in _TRITON_TYPES and F.is_contiguous()
+        return backend if can_serve else "torch"
 
     def _is_in_triton(self, backend: str, *operands: Tensor) -> bool:
-        F = self.values
-        if torch.compiler.is_compiling() or F.dim() != 2 or F.dtype not in _TRITON_TYPES:
-            return False
-        is_large = backend == "auto" and F.is_cuda and F.numel() >= LARGE and has_triton()
         return (
-            (is_large or backend == "triton")
-            and F.is_contiguous()
+            self._backend_for(backend) == "triton"
+            and not torch.compiler.is_compiling()
             and all(operand.dtype == torch.float32 for operand in operands)
-            and not is_recorded(F, *operands)
+            and not is_recorded(self.values, *operands)
         )
 
     def _by_blocks(self, rows: Tensor, transpose: bool, squared: bool) -> Tensor:
@@ -122,23 +127,15 @@ class Dense(Operator):
 
     def _is_compiled(self, backend: str, *operands: Tensor) -> bool:
         F = self.values
-        wanted = backend == "numba" or (backend == "auto" and F.shape[-2:].numel() >= LARGE)
         return (
-            wanted
-            and not F.is_complex()
-            and may_ask(F)
-            and F[(0,) * (F.dim() - 2)].is_contiguous()
-            and not is_recorded(F, *operands)
+            self._backend_for(backend) == "numba" and may_ask(F) and not is_recorded(F, *operands)
         )
 
 
 def product_in_triton(F: Tensor, rows: Tensor, transpose: bool) -> Tensor:
-    def in_torch(F: Tensor, rows: Tensor, transpose: bool) -> list[Tensor]:
-        return [Dense(F)._times(rows, transpose, "torch")]
-
     from torchamp._kernels import gpu
 
-    return gpu.checked("product", in_torch, F, rows, transpose)[0]
+    return gpu.run("product", F, rows, transpose)[0]
 
 
 def times_vector(F: Tensor, x: np.ndarray, transpose: bool) -> np.ndarray:

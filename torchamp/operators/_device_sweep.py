@@ -12,12 +12,10 @@ from torch import Tensor
 from torchamp._core.arguments import constant
 from torchamp._core.tracing import is_recorded
 from torchamp.channels import Channel, Linear
-from torchamp.operators._dense import Dense, product_in_triton
+from torchamp.operators._dense import product_in_triton
 
 _KNOTS, _MOST_LABELS = 1025, 8
 _TOLERANCE = 2e-6  # a few roundings of float32
-# Longer rows are shared among programs that wait for each other. That must be asked for.
-_LONGEST_ROW = 8192
 
 
 class GridTable(NamedTuple):
@@ -38,18 +36,17 @@ def sweep_on_device(
     y: Tensor,
     V: Tensor,
     reach: Tensor,
-    backend: str,
 ) -> tuple[Tensor, ...] | None:
     """omega, g, dg and F^T g, for |omega| up to about `reach`. None if it cannot be done."""
     has_table = isinstance(channel, Linear) or 0 < len(channel.labels or ()) <= _MOST_LABELS
-    if not has_table or (len(a) > _LONGEST_ROW and backend != "triton"):
+    if not has_table:
         return None
     (F, scales), table = stored, _tabulate(channel, y, V, reach)
     if is_recorded(table.values):
         return None
     from torchamp._kernels import gpu
 
-    omega, guess, field = gpu.checked("sweep", _in_torch, F, scales, a, offset, table)
+    omega, guess, field = gpu.run("sweep", F, scales, a, offset, table)
     g, dg = channel.score(y, omega, V)
     corrections = torch.where(_is_wrong(guess, g), scales * (g - guess), 0)
     return omega, g, dg, field + product_in_triton(F, corrections[None], True)[0]
@@ -73,18 +70,3 @@ def _tabulate(channel: Channel, y: Tensor, V: Tensor, reach: Tensor) -> GridTabl
         values=g.float().nan_to_num(0, 0, 0),
         slopes=(dg * deviation * s.cosh() * spacing).float().nan_to_num(0, 0, 0),
     )
-
-
-def _in_torch(
-    F: Tensor, scales: Tensor, a: Tensor, offset: Tensor, table: GridTable
-) -> list[Tensor]:
-    omega = scales * Dense(F)._times(a[None], False, "torch")[0] - offset
-    place = torch.asinh((omega - table.centres) / table.grid[0]) / table.grid[1]
-    place = place.nan_to_num(0).clamp(-(_KNOTS // 2), _KNOTS // 2)
-    below = place.floor().clamp(max=_KNOTS // 2 - 1)
-    t, cells = place - below, below.int() + _KNOTS // 2
-    value = table.values[table.curves, cells]
-    chord = table.values[table.curves, cells + 1] - value
-    left, right = (table.slopes[table.curves, cells + side] - chord for side in (0, 1))
-    g = value + t * (chord + (1 - t) * ((1 - t) * left - t * right))
-    return [omega, g, Dense(F)._times((scales * g)[None], True, "torch")[0]]

@@ -15,9 +15,10 @@ from torchamp.operators._score_table import tabulate
 
 class Sweep(NamedTuple):
     omega: Tensor  # for this process's rows
-    score: Tensor  # g, likewise
-    field: Tensor  # F^T g
-    precision: Tensor  # A = -|F|^2^T dg, for each column or for all alike
+    V: Tensor  # as the channel saw it
+    g: Tensor  # for this process's rows
+    Ft_g: Tensor  # F^T g
+    A: Tensor  # -|F|^2^T dg, for each column or for all alike
     power: Tensor  # the same with g g^T for -dg; under the model the two agree
 
 
@@ -68,36 +69,26 @@ class Products:
         channel: Channel,
         y: Tensor,
         V: Tensor,
-        scale: Tensor,
+        scale: Tensor | None,
         backward: Tensor | None = None,
     ) -> Sweep:
         """g, dg = channel.score(y, F a - offset, V), and all that a step needs of them.
 
-        `offset` and `y` cover this process's rows. `scale` is N times the variance of the entries.
-        A `backward` matrix takes the place of F in the second product.
+        `offset` and `y` cover this process's rows. `scale` is N times the variance of the entries;
+        without it, each column gets its own A. A `backward` matrix takes the place of F in the
+        second product.
         """
-        units, local = self.units, self.local()
-        fused = local._one_pass(a, offset, channel, y, V, scale) if backward is None else None
+        units, local, fused = self.units, self.local(), None
+        if scale is not None and backward is None:
+            fused = local._one_pass(a, offset, channel, y, V, scale)
         omega, g, dg, field = fused or local._two_passes(a, offset, channel, y, V, backward)
-        share = per_member(self.parts * local.m / self.n * scale, V)
-        sums = field, -share * units.average(dg), share * units.gram(g, g)
-        return Sweep(omega, g, *self.F._summed(*sums))
-
-    def sweep_by_coordinate(
-        self,
-        a: Tensor,
-        offset: Tensor,
-        channel: Channel,
-        y: Tensor,
-        V: Tensor,
-        backward: Tensor | None = None,
-    ) -> Sweep:
-        """The same, with a V for each row and an A for each column."""
-        local = self.local()
-        omega, g, dg, field = local._two_passes(a, offset, channel, y, V, backward)
-        sums = local.multiply_squared(torch.stack([-dg, squared_modulus(g)]), transpose=True)
-        sums = self.parts * sums
-        return Sweep(omega, g, *self.F._summed(field, *sums))
+        if scale is None:
+            terms = torch.stack([-dg, squared_modulus(g)])
+            A, power = self.parts * local.multiply_squared(terms, transpose=True)
+        else:
+            share = per_member(self.parts * local.m / self.n * scale, V)
+            A, power = -share * units.average(dg), share * units.gram(g, g)
+        return Sweep(omega, V, g, *self.F._summed(field, A, power))
 
     def _two_passes(
         self,
@@ -131,7 +122,7 @@ class Products:
             return None
         reach = 6 * (scale * a.square().mean()).sqrt() + offset.abs().max()
         if on_device:
-            return sweep_on_device(stored, a, offset, channel, y, V, reach, self.backend)
+            return sweep_on_device(stored, a, offset, channel, y, V, reach)
         if (table := tabulate(channel, V, reach.item())) is None:
             return None
         from torchamp._kernels import dense as kernels

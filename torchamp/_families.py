@@ -1,0 +1,37 @@
+"""The families of models: which layers solve each, and how one is chosen for the data."""
+
+from torchamp._bilinear.layer import BiGAMP
+from torchamp._bilinear.model import Dictionary
+from torchamp._coupling import layer as coupled
+from torchamp._coupling.model import CoupledGLM
+from torchamp._engine.family import Family
+from torchamp._factor_graphs import layer as graphs
+from torchamp._factor_graphs.model import GraphModel
+from torchamp._glm import choice, small_step
+from torchamp._glm.em import GLMEM
+from torchamp._glm.gamp import GAMP
+from torchamp._glm.model import GLM
+from torchamp._glm.vamp import VAMP
+from torchamp._low_rank.em import LowRankEM
+from torchamp._low_rank.layer import LowRankAMP
+from torchamp._low_rank.model import LowRankModel
+from torchamp._low_rank.tap import TAP, SherringtonKirkpatrick
+from torchamp._multilayer import layer as multilayer
+from torchamp._multilayer.model import MultiLayer
+
+TABLE = (
+    Family(
+        GLM,
+        (GAMP, VAMP),
+        default_layer=choice.default_layer,
+        choose=choice.choose,
+        em=GLMEM,
+        kernel=small_step.kernel,
+    ),
+    Family(CoupledGLM, (coupled.CoupledAMP,), choose=coupled.choose),
+    Family(MultiLayer, (multilayer.MultiLayerAMP,), choose=multilayer.choose),
+    Family(LowRankModel, (LowRankAMP,), em=LowRankEM),
+    Family(SherringtonKirkpatrick, (TAP,)),
+    Family(Dictionary, (BiGAMP,)),
+    Family(GraphModel, (graphs.BP,), kernel=graphs.kernel),
+)

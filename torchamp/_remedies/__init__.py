@@ -1,0 +1,1 @@
+"""What makes a paper's step work at a finite size. Each remedy wraps a step of any family."""

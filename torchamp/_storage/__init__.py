@@ -1,0 +1,1 @@
+"""The versioned record as which every built-in object is pickled."""
