@@ -1,7 +1,8 @@
 """Letting the default `torch.load` open what this package makes.
 
-A record needs only `restore`. The rest of this file is for pickles of version 0, which name their
-classes, and it does not change. That loader may call whatever it is allowed to name, with arguments from the file, and its list
+A record needs only `restore`. The rest is for pickles of version 0, which name their classes.
+
+That loader may call whatever it is allowed to name, with arguments from the file, and its list
 serves the whole process. So it gets none of our constructors, some of which write files or call a
 user's function, and nothing of NumPy, which can take a file's bytes for pointers.
 """

@@ -136,7 +136,7 @@ def _run(
         monitor = ta.Monitor(output.logdir, teacher, prediction, name=name, model=model)
     limits: Any = {"max_steps": settings.max_steps, "tol": settings.tol, "cuda_graph": cuda_graph}
     with monitor or contextlib.nullcontext():
-        result = ta.solve(family.layer(settings.damping), data, monitor=monitor, **limits)
+        result = ta.solve(family.solver(settings.damping), data, monitor=monitor, **limits)
     rows = {AMP.name: measured_row(model, result, teacher, seed, result.status)}
     rows[AMP.name]["steps"] = result.steps
     for method in family.baselines():

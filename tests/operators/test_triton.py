@@ -26,10 +26,11 @@ runs = pytest.mark.skipif(DEVICE == "cpu" and not IS_INTERPRETED, reason="nothin
 compiles = pytest.mark.skipif(IS_INTERPRETED, reason="the interpreter compiles nothing")
 
 
-@pytest.fixture(autouse=True)
-def verdicts(monkeypatch):
-    monkeypatch.setattr(gpu, "_verdicts", {})
-    return gpu._verdicts
+@pytest.fixture
+def launched(monkeypatch):
+    names, run = set(), gpu.run
+    monkeypatch.setattr(gpu, "run", lambda name, *rest: names.add(name) or run(name, *rest))
+    return names
 
 
 @runs
@@ -47,7 +48,7 @@ def test_products(m, n, count, dtype):
 @pytest.mark.parametrize(
     "channel", [channels.Sign(), channels.Linear(0.01), channels.Door(0.4), channels.Committee(3)]
 )
-def test_a_run_is_that_of_plain_torch(channel, bits, verdicts):
+def test_a_run_is_that_of_plain_torch(channel, bits, launched):
     model = ta.GLM(priors.Gaussian(0.3), channel)
     _, data = model.sample(50, 1.5, seed=0, bits=bits, device=DEVICE)
     found, expected = (
@@ -55,8 +56,7 @@ def test_a_run_is_that_of_plain_torch(channel, bits, verdicts):
         for backend in ("triton", "torch")
     )
     assert_close(found, expected, rtol=0, atol=1e-4)
-    assert all(verdicts.values())
-    assert ("factors" if channel.k > 1 else "sweep") in {key[0] for key in verdicts}
+    assert ("factors" if channel.k > 1 else "sweep") in launched
 
 
 def swept(n, channel):
@@ -93,12 +93,11 @@ def test_programs_that_share_a_row(monkeypatch):
 @runs
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("channel", [channels.Committee(4), channels.SoftCommittee(3, "relu", 2.0)])
-def test_committees(channel, dtype, verdicts):
+def test_committees(channel, dtype, launched):
     omega = torch.randn(5, channel.k, generator=seeded()).to(DEVICE, dtype)
     y, V = channel.sample(omega), (0.5 * torch.eye(channel.k) - 0.08).to(omega)
-    channel._tabulated(y, omega, V, dtype, "triton")
     found, expected = (channel._tabulated(y, omega, V, dtype, k)[0] for k in ("triton", "torch"))
-    assert list(verdicts.values()) == [True]
+    assert launched == {"factors"}
     assert_close(found, expected)
 
 

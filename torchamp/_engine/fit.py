@@ -20,6 +20,7 @@ class Fit(NamedTuple):
 
     misfit: Tensor  # (*batch,)
     power: Tensor | None = None  # what A would be with g g^T in place of -dg
+    precision: Tensor | None = None  # A before any floor
 
 
 def misfit(units: Units, power: Tensor, curvature: Tensor, slack: Tensor | float = 0.0) -> Tensor:

@@ -35,12 +35,12 @@ def update(state: Any, F: Products) -> tuple[Common, Tensor, Tensor]:
 
     `state` holds the new messages of the centred matrix, and the old belief.
     """
-    old, power = state._common, state._fit.power
+    old, (_, power, precision) = state._common, state._fit
     expected, V = _predicted(state._means, state.mean, state.variance)
     omega = expected - V * old.score
     (slope,) = F.F._summed(state.g.sum(-1, keepdim=True))
     # The sum of -dg over the rows, kept positive as A is.
-    curvature = torch.maximum(state.A, LEAST_CURVATURE * power).sum(-1, keepdim=True)
+    curvature = torch.maximum(precision, LEAST_CURVATURE * power).sum(-1, keepdim=True)
     curvature = curvature * (F.n / power.shape[-1]) / state._scale[..., None]
 
     shrink = 1 / (1 + V * curvature)

@@ -58,7 +58,7 @@ class PlainGAMP(GLMStep):
         return state._scale
 
     def fit(self, power: Tensor, A: Tensor) -> Fit:
-        return Fit(misfit(self.units, power, A), power)
+        return Fit(misfit(self.units, power, A), power, A)
 
     def noise_of_B(self, state: Any) -> Tensor:
         """As the scores show it, since a learned denoiser need not follow the model."""
@@ -82,12 +82,12 @@ class CentredGAMP(PlainGAMP):
 
     sends = (*PlainGAMP.sends, "_common")
 
-    def messages(self, state: Any, data: GLMData) -> Any:
-        new, means = super().messages(state, data), state._means
-        common, g, gain = centring.update(new, self.F)
-        A = new.A + gain * means.square()
-        B = new.B + common.score * means + gain * means.square() * state.mean
-        return dataclasses.replace(new, g=g, A=A, B=B, _common=common)
+    def from_the_means(self, state: Any, data: GLMData) -> Any:
+        """After `messages`: s answers to the labels, and then acts on x as one more sample."""
+        means, (common, g, gain) = state._means, centring.update(state, self.F)
+        A = state.A + gain * means.square()
+        B = state.B + common.score * means + gain * means.square() * state.mean
+        return dataclasses.replace(state, g=g, A=A, B=B, _common=common)
 
     def field_variance(self, state: Any, least: Tensor) -> Tensor:
         return super().field_variance(state, least) + state._common.variance

@@ -112,7 +112,8 @@ class GLMStep(Step[Any]):
     """What a plain step takes from its layer."""
 
     def __init__(self, layer: GLMLayer[Any]) -> None:
-        self.layer, self.model, self.units = layer, layer.model, layer.model._units
+        self.layer: Any = layer
+        self.model, self.units = layer.model, layer.model._units
 
     def denoise(self, state: Any) -> tuple[Tensor, Tensor]:
         """prior.denoise(A, B), or one of its two variants."""

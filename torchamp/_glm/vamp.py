@@ -19,7 +19,7 @@ from torchamp._glm.model import GLM, as_amp_model
 from torchamp._glm.spectrum import SOLVERS, Spectrum
 from torchamp._glm.state import error_of
 from torchamp._glm.vamp_state import LinearStepState, VAMPState, spectrum_for
-from torchamp._glm.vamp_step import Balanced, PlainVAMP
+from torchamp._glm.vamp_step import Balanced, PlainVAMP, VAMPStep
 from torchamp._glm.vamp_units import UnitsState, UnitsVAMP
 from torchamp._remedies.damped import Damped
 from torchamp.operators import Sharded
@@ -35,7 +35,7 @@ class _BalancedUnitsVAMP(Balanced, UnitsVAMP):
 
 
 # By whether there are several units, and `variances`.
-_VARIANTS = {
+_VARIANTS: dict[tuple[bool, str], type[VAMPStep]] = {
     (False, "shared"): PlainVAMP,
     (False, "coordinate"): _BalancedVAMP,
     (True, "shared"): UnitsVAMP,

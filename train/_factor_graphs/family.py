@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor
-
 import torchamp as ta
 from train._factor_graphs.presets import PRESETS
 from train._sweeps.family import Family
+from train._sweeps.method import BASELINE, Method
 from train._sweeps.settings import Settings
 
 # Beyond these, more noise tells more again, or means nothing.
@@ -64,9 +63,9 @@ class GraphFamily(Family):
             raise ValueError("bits and lazy are for dense matrices; leave them out.")
         self.instance(settings, max(settings.grid), seed=0)  # the model refuses what cannot be
 
-    def baselines(self, data: Any, teacher: Tensor, is_first_version: bool) -> dict[str, Tensor]:
-        has_groups = isinstance(self.model, ta.SparseBlockModel | ta.PlantedColouring)
-        return {"bethe_hessian": ta.graphs.bethe_hessian(data)} if has_groups else {}
+    def baselines(self) -> list[Method]:
+        spectral = Method("bethe_hessian", "Bethe Hessian", BASELINE, fit=ta.graphs.bethe_hessian)
+        return [spectral] * isinstance(self.model, ta.SparseBlockModel | ta.PlantedColouring)
 
 
 FAMILY = GraphFamily

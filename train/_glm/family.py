@@ -48,6 +48,10 @@ class GLMFamily(Family):
         inputs = f", {self.model.inputs} inputs" if self.model.inputs else ""
         return f"{self.model.prior} weights, {self.model.channel} labels{inputs}".replace("()", "")
 
+    def solver(self, damping: float | None) -> Any:
+        """The model itself, for `solve` to choose the layer, unless the user sets an option."""
+        return self.model if damping is None else self.layer(damping)
+
     def size_near(self, n: int) -> int:
         return n if self.model.inputs is None else self.model.inputs.nearest_size(n)
 

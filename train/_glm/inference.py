@@ -19,10 +19,12 @@ _CHAINS, _SAMPLES = 2, 16  # the samples of all the chains together
 
 
 def amp(on: Instances, setting: Row) -> Iterator[Row]:
-    layer, limits = GLMFamily(on.model).layer(on.settings.damping), on.settings
+    solver, limits = GLMFamily(on.model).solver(on.settings.damping), on.settings
     with on.monitor() as monitor, Stopwatch() as watch:
         shown = watch.aside(thinned(monitor))
-        result = ta.solve(layer, on.data, max_steps=limits.max_steps, tol=limits.tol, monitor=shown)
+        result = ta.solve(
+            solver, on.data, max_steps=limits.max_steps, tol=limits.tol, monitor=shown
+        )
     return _result_rows(on, result, watch)
 
 

@@ -88,8 +88,12 @@ class Family(abc.ABC):
         return self.model.fingerprint()
 
     def layer(self, damping: float | None) -> Any:
-        """The one that `curve` runs."""
+        """The one that suits the data that the model draws."""
         return self.model.default_layer(self.model, damping=damping)
+
+    def solver(self, damping: float | None) -> Any:
+        """What a sweep gives to `solve`."""
+        return self.layer(damping)
 
     def predictions(self, grid: Any) -> dict[str, theory.Prediction]:
         """By their names in the table."""

@@ -83,7 +83,7 @@ def evaluate(factors: Factors, rows: Rows, backend: str) -> Evidence:
     if backend == "triton":
         from torchamp._kernels import gpu
 
-        z, first, second = gpu.checked("factors", _in_torch, factors, placed, small)
+        z, first, second = gpu.run("factors", factors, placed, small)
     else:
         z, first, second = _in_torch(factors, placed, small)
     z = (z + factors.constants[rows.kinds]).clamp(min=least)
