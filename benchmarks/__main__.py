@@ -30,6 +30,7 @@ from benchmarks import (
 SUITES = {
     "step": step.run,
     "everyday": everyday.run,
+    "choice": everyday.run_choice,
     "shared": everyday.run_shared,
     "lazy": compact.run_lazy,
     "scaling": scaling.run,

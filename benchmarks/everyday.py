@@ -64,18 +64,26 @@ def run() -> None:
 
 
 def run_shared() -> None:
-    def solved(processes: int, setting: str) -> tuple[float, bool]:
+    def solved(processes: int, setting: str) -> float:
         command = [sys.executable, "-c", setting + _PROCESS]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started = [subprocess.Popen(command, text=True, **pipes) for _ in range(processes)]
-        counts, errors = zip(*(process.communicate() for process in started), strict=True)
-        return float(np.mean([int(count) for count in counts])), "competing" in "".join(errors)
+        started = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(processes)]
+        return float(np.mean([int(process.communicate()[0]) for process in started]))
 
     print("Two processes at once, each over the time that it takes alone with every core")
-    alone = solved(1, "")[0]
+    alone = solved(1, "")
     for what, setting in (
         ("as they are", ""),
         ("one thread each", "import torch; torch.set_num_threads(1)"),
     ):
-        count, is_warned = solved(2, setting)
-        report(f"{what}, {'with a' if is_warned else 'with no'} warning", alone / count, "times")
+        report(what, alone / solved(2, setting), "times")
+
+
+def run_choice() -> None:
+    print("On a Gaussian matrix, the time to choose the layer over that of the solve")
+    for name, model, alpha in ("sign", BINARY, 1.7), ("sensing", SENSING, ALPHA):
+        for n in 500, 2000, 8000:
+            _, data = model.sample(n, alpha, seed=0)
+            assert repr(model.layer_for(data)) == repr(ta.GAMP(model))
+            choose = functools.partial(model.layer_for, data)
+            solve = functools.partial(ta.solve, ta.GAMP(model), data)
+            report(f"{name}, N = {n}", ratio(choose, solve), "times", at_most=0.1)

@@ -40,7 +40,14 @@ def test_there_is_no_circle():
 FAMILIES = ("torchamp._bilinear", "torchamp._glm", "torchamp._low_rank")
 GRAPHS = "torchamp._factor_graphs"
 ON_A_GLM = ("torchamp._coupling", "torchamp._multilayer")
-ABOVE = (*FAMILIES, GRAPHS, *ON_A_GLM, "torchamp._learners", "torchamp._scoring")
+ABOVE = (
+    *FAMILIES,
+    GRAPHS,
+    *ON_A_GLM,
+    "torchamp._learners",
+    "torchamp._tabular",
+    "torchamp._scoring",
+)
 THEORIES = (
     "theory._scalar",
     "theory._committee",
@@ -63,7 +70,9 @@ THEORIES = (
             (f"torchamp.{f}", ("torchamp._engine", *ABOVE))
             for f in ("priors", "channels", "operators", "inputs")
         ),
-        ("torchamp._engine", (*ABOVE, "torchamp._kernels")),
+        ("torchamp._storage", ("torchamp._core", "torchamp._engine", *ABOVE)),
+        ("torchamp._engine", (*ABOVE, "torchamp._kernels", "torchamp._remedies")),
+        ("torchamp._remedies", (*ABOVE, "torchamp._kernels")),
         *((family, set(ABOVE) - {family} | {"torchamp._kernels"}) for family in FAMILIES),
         (GRAPHS, set(ABOVE) - {GRAPHS}),  # which has no operator to hide its kernels
         *((family, set(ABOVE) - {family, "torchamp._glm"}) for family in ON_A_GLM),
@@ -81,14 +90,35 @@ def test_few_modules_lie_directly_in_the_package():
     assert len(list(ROOT.glob("torchamp/*.py"))) <= 8
 
 
+# The private modules of torchamp that theory and train may import.
+BORROWED = {
+    *(f"torchamp._core.{name}" for name in ("arguments", "devices", "files", "random", "units")),
+    *(f"torchamp._core.{name}" for name in ("gaussian_rules", "normal")),
+    *(f"torchamp._glm.{name}" for name in ("learned_denoiser", "spectrum", "starts")),
+    "torchamp._learners.losses",
+    "torchamp._scoring.monitor",
+    "torchamp._storage.record",
+    "torchamp._tabular",
+    "torchamp.operators._sharded",
+}
+
+
 def test_theory_and_train_keep_to_the_contracts():
-    borrowed = [
-        (name, found)
-        for name, tree in TREES.items()
-        for found in statements(tree)
-        if any("._" in other and other.split(".")[0] != name.split(".")[0] for other in found)
-    ]
-    assert len(borrowed) <= 15, borrowed
+    borrowed = {
+        other
+        for name, found in IMPORTS.items()
+        for other in found
+        if "._" in other and other.split(".")[0] != name.split(".")[0]
+    }
+    assert borrowed == BORROWED
+
+
+def test_no_module_patches_a_class():
+    for name, tree in TREES.items():
+        for node in tree.body:
+            for target in getattr(node, "targets", ()):
+                owner = ast.unparse(target).rpartition(".")[0]
+                assert not owner[:1].isupper(), (name, ast.unparse(node))
 
 
 def test_only_launchers_speak_through_the_environment():

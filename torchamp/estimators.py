@@ -265,6 +265,15 @@ class BPCommunities(ClusterMixin, BaseEstimator):
         self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
 
     def fit(self, X: Any, y: None = None) -> Self:
+        """Find the groups.
+
+        Args:
+            X: an adjacency matrix, sparse or dense, or a NetworkX graph.
+            y: ignored.
+
+        Returns:
+            The estimator itself.
+        """
         found = communities.find_communities(
             X,
             self.n_groups,

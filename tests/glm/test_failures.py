@@ -63,7 +63,7 @@ BAD_INPUT = {
     "New inputs must have shape": lambda: run(Sign(), Y).predict(F.T),
     "continuous labels": lambda: run(Linear(1.0), Y).label_probabilities(F),
     "must be a GLMData": lambda: ta.solve(ta.GAMP(PERCEPTRON), (F, Y)),
-    "Expected a layer": lambda: ta.solve(PERCEPTRON, DATA),
+    "Expected a layer": lambda: ta.solve(ta.GAMP, DATA),
     "max_steps must be at least": lambda: ta.iterate(ta.GAMP(PERCEPTRON), DATA, max_steps=0),
     "tol must lie": lambda: ta.solve(ta.GAMP(PERCEPTRON), DATA, tol=-1),
     "a prior and then a channel": lambda: ta.GLM(Sign(), Rademacher()),

@@ -14,8 +14,9 @@ from torch.testing import assert_close
 import torchamp as ta
 from tests.support.parts import each_dtype
 from torchamp import channels, priors
+from torchamp._engine.backends import backend_for
 from torchamp._engine.states import tensors_of
-from torchamp._glm import small_parts, small_step
+from torchamp._glm import small_parts
 from torchamp.operators import _dense
 
 SENSING = ta.GLM(priors.GaussBernoulli(0.2), channels.Linear(1e-3))
@@ -68,8 +69,8 @@ def test_each_step_is_the_general_one(name, damping):
         data.y[0] *= -1
     small, general = (ta.GAMP(model, damping=damping, backend=b) for b in ("auto", "torch"))
     state = general.init(data)
-    assert small_step.suits(small, state, data)
-    assert not small_step.suits(general, state, data)
+    assert backend_for(small, state, data).name == "numpy"
+    assert backend_for(general, state, data).name == "torch"
     for _ in range(25):
         found, expected = small(state, data), general(state, data)
         # Near recovery V is tiny, and it magnifies the rounding of omega.

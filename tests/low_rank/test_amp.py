@@ -88,7 +88,7 @@ def test_amp_beats_pca_or_for_gaussian_weights_matches_it(model, noise):
     teacher, data = model.sample(80 if model.order == 3 else 800, noise, 0, batch=2)
     estimates = (
         ta.solve(ta.LowRankAMP(model), data, tol=1e-3).mean,
-        ta.metrics.pca(model, data, teacher),
+        ta.metrics.pca(model, data),
     )
     amp, pca = (ta.metrics.mse(model, estimate, teacher).mean() for estimate in estimates)
     assert amp < (1.05 if model is MODELS["rank 3"][0] else 1) * pca
@@ -99,7 +99,7 @@ def test_the_score_of_heavy_tailed_noise_finds_a_spike_that_the_matrix_hides():
     model = ta.SpikedMatrix(Discrete([-1.15, 1.15], [0.5, 0.5]), channel=LAPLACE)
     teacher, data = model.sample(1500, 1.0, 0)
     result = ta.solve(ta.LowRankAMP(model), ta.SpikedData(data.Y), tol=1e-3)
-    plain = ta.metrics.pca(ta.SpikedMatrix(model.prior), data, teacher)
+    plain = ta.metrics.pca(ta.SpikedMatrix(model.prior), data)
     expected = theory.amp_limit(model, 1.0).mse
     assert ta.metrics.mse(model, result.mean, teacher).item() == pytest.approx(
         expected, abs=6 / 1500**0.5

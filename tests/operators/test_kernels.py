@@ -1,12 +1,8 @@
 """The compiled path against plain torch."""
 
-import errno
-import os
 import subprocess
 import sys
-from unittest import mock
 
-import numba
 import pytest
 import torch
 from hypothesis import given
@@ -17,7 +13,6 @@ import torchamp as ta
 from tests.support.parts import each_channel, each_dtype, each_scalar_channel, seeded
 from torchamp._core.units import Units
 from torchamp._kernels import dense as kernels
-from torchamp._kernels.launch import kernel, launch
 from torchamp.operators._dense import Dense
 from torchamp.operators._products import Products
 
@@ -152,21 +147,3 @@ assert torch.get_num_threads() == 2
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-def add_one(threads, out):
-    out[0] += 1
-
-
-@pytest.mark.parametrize("fault", ["full disk", "cut short"])
-def test_a_kernel_runs_once_whatever_befalls_its_cache(fault, tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    out = torch.zeros(1)
-    if fault == "full disk":
-        monkeypatch.setattr(os, "replace", mock.Mock(side_effect=OSError(errno.ENOSPC, "Full")))
-    else:
-        launch(kernel(add_one, parallel=False), torch.zeros(1))
-        (index,) = tmp_path.rglob("*.nbi")
-        index.write_bytes(index.read_bytes()[:30])
-    launch(kernel(add_one, parallel=False), out)
-    assert out == 1

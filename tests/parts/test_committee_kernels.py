@@ -1,5 +1,7 @@
 """Committees by tables and kernels, held to the exact channel and to plain quadrature."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -118,17 +120,7 @@ def test_a_split_adds_up_to_its_covariance(k, along, unevenness, seed):
         assert len(split.chances) == 1
 
 
-@pytest.mark.parametrize("fault", [ZeroDivisionError, ArithmeticError])
-def test_a_gpu_kernel_that_fails_or_disagrees_is_set_aside(fault, monkeypatch):
-    calls, x = [], torch.ones(3)
-
-    def kernel(*_):
-        calls.append(None)
-        return [x * (1.001 / (fault is not ZeroDivisionError))]
-
-    monkeypatch.setattr(gpu, "_verdicts", {})
-    monkeypatch.setattr(gpu, "_run", kernel)
-    with pytest.warns(RuntimeWarning, match=f"plain torch takes its place. {fault.__name__}"):
-        first = gpu.checked("product", lambda x: [x], x)
-    assert first[0] is gpu.checked("product", lambda x: [x], x)[0] is x
-    assert len(calls) == 1
+def test_triton_is_refused_by_name_where_it_is_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchamp._kernels.triton_dense", None)
+    with pytest.raises(ModuleNotFoundError, match="needs the package triton"):
+        gpu.run("product", torch.ones(3))

@@ -52,7 +52,11 @@ class Prediction:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Branch(Prediction):
-    """Fixed points of state evolution. `stable` ones are local maxima of the free entropy."""
+    """Fixed points of state evolution, with the fields of a `Prediction`.
+
+    Attributes:
+        stable: whether they are local maxima of the free entropy.
+    """
 
     stable: bool
 
@@ -126,7 +130,13 @@ def standard_error(scramblings: Sequence[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PhaseDiagram:
-    """The `Thresholds` at each of `values`, masked where one does not exist."""
+    """The thresholds of a family of models.
+
+    Attributes:
+        values: of the family's parameter.
+        it, algorithmic, spinodal, instability: as in `Thresholds`, at each value. They are
+            masked where one does not exist.
+    """
 
     values: np.ndarray
     it: np.ma.MaskedArray

@@ -12,9 +12,11 @@ from theory._core.results import shaped
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Detection:
-    """The log-likelihood ratio is N(mean, variance) with a spike, and N(-mean, variance) without.
+    """The law of the log-likelihood ratio of a spike against pure noise.
 
-    `error` is the least sum of the chances of a false alarm and of a miss.
+    Attributes:
+        mean, variance: it is N(mean, variance) with a spike, and N(-mean, variance) without.
+        error: the least sum of the chances of a false alarm and of a miss.
     """
 
     mean: Any

@@ -13,7 +13,13 @@ from torchamp import SherringtonKirkpatrick
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpinGlass:
-    """For each spin. Where it is not `stable`, replica symmetry breaks and these are not exact."""
+    """The replica-symmetric solution of the spin glass.
+
+    Attributes:
+        overlap, magnetisation: the means of m^2 and of m, over the spins' magnetisations m.
+        free_energy: for each spin.
+        stable: where it is not, replica symmetry breaks and these are not exact.
+    """
 
     overlap: float
     magnetisation: float

@@ -18,7 +18,7 @@ from torchamp._core.tensors import as_inputs
 from torchamp._engine.amp_layer import BLOWN_UP
 from torchamp._engine.layer import Layer
 from torchamp._engine.origins import require_own_data
-from torchamp._engine.step import Pass, Preceded, Step
+from torchamp._engine.step import InPasses, Pass, Step
 from torchamp._remedies.damped import Damped
 
 _DAMPING = 0.75
@@ -91,7 +91,6 @@ class BiGAMP(Layer[BiGAMPState]):
         self.cooling = usual if cooling is None else as_count("cooling", cooling, 0)
 
     def init(self, data: DictionaryData) -> BiGAMPState:
-        """Check the data against the model, and build the state before the first step."""
         if not isinstance(data, DictionaryData):
             raise TypeError(f"data must be a DictionaryData(Y, atoms), got {type(data).__name__}.")
         Y, model = data.Y, self.model
@@ -141,7 +140,7 @@ class BiGAMP(Layer[BiGAMPState]):
         of_variances = weight * (state._clock > 0)  # the first have nothing to be damped towards
         variances = Damped(Pass(plain.variances), of_variances, ("R", "V"))
         scores = Damped(Damped(Pass(plain.scores), weight, ("g", "_memory")), of_variances, ("c",))
-        return Warmed(Preceded(plain, variances, scores))
+        return Warmed(InPasses(plain, [variances, scores, plain]))
 
     def _power(self, data: DictionaryData) -> Tensor:
         """E z^2, for a D or an X of zero mean."""
@@ -152,9 +151,12 @@ class BiGAMP(Layer[BiGAMPState]):
         return _HOT * (_COOL / _HOT) ** progress * _QUENCH ** (state._clock - self.cooling).relu()
 
     def change(self, old: BiGAMPState, new: BiGAMPState, data: DictionaryData) -> Tensor:
-        """The largest of the atoms' turn, the median sample's move, and the heat's share of V.
+        """Measure how far a step went, as if undamped.
 
-        Moves are as if undamped. An atom's scale, which its codes can make up for, is left out.
+        An atom's scale, which its codes can make up for, is left out.
+
+        Returns:
+            The largest of the atoms' turn, the median sample's move, and the heat's share of V.
         """
         (D_old, codes_old), (D, codes) = parts(old.mean, data), parts(new.mean, data)
         turned = (normalize(D, dim=-2) - normalize(D_old, dim=-2)).square().sum(-2).mean(-1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import math
 import os
 import shutil
@@ -58,10 +57,6 @@ def require_float64(device: torch.device, subject: str) -> None:
 
 
 @functools.cache
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
 def require_cuda(device: torch.device) -> None:
     if device.type != "cuda":
         raise ValueError(

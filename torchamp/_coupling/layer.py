@@ -115,7 +115,6 @@ class CoupledAMP(AMPLayer[CoupledState]):
         super().__init__(model, damping, start, start_variance, seed, backend)
 
     def init(self, data: GLMData) -> CoupledState:
-        """Check the data against the model, and build the state before the first step."""
         glm, y, F = self.model.uncoupled, as_data(data).y, self._products(data)
         glm._check_numbers(data)
         if F.F.dtype.is_complex or F.F._local is not F.F:

@@ -41,6 +41,9 @@ class CoupledGLM(Model):
         uncoupled: the `GLM` with the same prior and channel. New inputs, on which labels are
             scored, are drawn from it.
 
+    References:
+        Krzakala, Mézard, Sausset, Sun and Zdeborová, Phys. Rev. X 2, 021005 (2012).
+
     >>> from torchamp import channels, priors
     >>> design = {"blocks": 8, "width": 2, "forward": 0.1, "seed_alpha": 0.8}
     >>> model = CoupledGLM(priors.GaussBernoulli(0.4), channels.Linear(), **design)
@@ -89,15 +92,20 @@ class CoupledGLM(Model):
         return self.uncoupled.has_classes
 
     def block_weights(self) -> np.ndarray:
-        """(L, L), with a row for each block of rows."""
+        """Lay out the design's weights.
+
+        Returns:
+            An (L, L) array, with a row for each block of rows.
+        """
         lag = np.subtract.outer(*2 * [np.arange(self.blocks)])
         weights = ((lag >= 0) & (lag <= self.width)) + self.forward_weight * (lag == -1)
         return weights / weights.sum(-1, keepdims=True)
 
     def block_alphas(self, alpha: Any) -> np.ndarray:
-        """The rows of each block over N / L, along a new last axis. Their mean is `alpha`.
+        """Share out the rows. The first block gets `seed_alpha`, but from `alpha` up to all.
 
-        The first is `seed_alpha`, but no less than `alpha`, and no more than all the rows.
+        Returns:
+            The rows of each block over N / L, along a new last axis. Their mean is `alpha`.
         """
         alpha = np.asarray(alpha, dtype=float)[..., None]
         first = np.clip(self.seed_alpha, alpha, self.blocks * alpha)
@@ -116,9 +124,10 @@ class CoupledGLM(Model):
         dtype: torch.dtype | None = None,
         lazy: bool = False,
     ) -> tuple[Tensor, GLMData]:
-        """Draw a teacher, (*batch, n), and round(alpha n) samples, as `GLM.sample` does.
+        """Draw an instance, with the arguments of `GLM.sample`.
 
-        F is an `operators.Blocks`.
+        Returns:
+            The teacher, (*batch, n), and a `GLMData` whose F is an `operators.Blocks`.
         """
         shape, dtype = as_shape("batch", batch), as_precision(dtype or torch.get_default_dtype())
         layout, seed, device = (
@@ -131,7 +140,11 @@ class CoupledGLM(Model):
         return teacher, self.uncoupled._labelled(F, teacher, seed)
 
     def block_mse(self, learner: Any, teacher: Tensor) -> Tensor:
-        """The error per weight in each block, (*batch, L), of a `Result` or an estimate."""
+        """Score a `Result`, or an estimate, block by block.
+
+        Returns:
+            The squared error per weight in each block, (*batch, L).
+        """
         estimate = estimate_of(learner)
         truth = teacher.to(estimate)
         return self._block_means((self._checked_align(estimate, truth) - truth).square())

@@ -82,7 +82,14 @@ class Model(nn.Module):
         return False
 
     def align(self, estimate: Tensor, teacher: Tensor) -> Tensor:
-        """The estimate, moved by the symmetry that brings it closest to the teacher."""
+        """Move an estimate by the symmetry that brings it closest to the teacher.
+
+        Args:
+            estimate: weights shaped like `teacher`.
+
+        Returns:
+            The moved estimate. With no symmetry, it is the same one.
+        """
         if self.unit_count > 1:
             return self._aligned_units(estimate, teacher)
         if not self._hides_sign():
@@ -95,19 +102,47 @@ class Model(nn.Module):
     def errors(
         self, learner: Any, teacher: Tensor, test_samples: int, seed: int
     ) -> dict[str, Tensor | None]:
-        """The fields of a `metrics.Evaluation` that apply, for a `Result` or a plain estimate."""
+        """Score a learner against the teacher.
+
+        Args:
+            learner: a `Result`, or a plain estimate.
+            test_samples, seed: of the new inputs, where an error has no closed form.
+
+        Returns:
+            The fields of a `metrics.Evaluation` that apply, by name, each (*batch,).
+        """
         return self._weight_errors(estimate_of(learner), teacher)
 
     def predict(self, mean: Tensor, variance: Tensor | None, inputs: Any) -> Tensor:
-        """The label to expect for each new input, given this posterior."""
+        """Predict labels, averaged over a posterior.
+
+        Args:
+            mean, variance: the posterior, as in `Result`. The variance may be None.
+            inputs: new ones, such as the rows of a matrix.
+
+        Returns:
+            The label to expect for each input, (*batch, M).
+        """
         raise TypeError(f"{self} has no inputs to predict from; its estimate is `mean`.")
 
     def label_probabilities(self, mean: Tensor, variance: Tensor | None, inputs: Any) -> Tensor:
-        """The probability of each label for each new input, given this posterior."""
+        """Predict each label's probability, averaged over a posterior.
+
+        Args:
+            mean, variance: the posterior, as in `Result`. The variance may be None.
+            inputs: new ones, such as the rows of a matrix.
+
+        Returns:
+            (*batch, M, labels), in the order of the channel's `labels`.
+        """
         raise TypeError(f"{self} has no inputs to predict from; its estimate is `mean`.")
 
     def fingerprint(self) -> list[float]:
-        """Numbers that change with any parameter that `repr` does not show."""
+        """Identify the model. Sweep folders store this, so it never changes between releases.
+
+        Returns:
+            Numbers that change with any parameter that `repr` does not show.
+        """
         return []
 
     @property

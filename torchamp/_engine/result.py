@@ -112,19 +112,39 @@ class Result(_WithArrays):
         )
 
     def predict(self, F: Any) -> Tensor:
-        """The posterior-mean label, (*batch, M), for new inputs (M, N) or (*batch, M, N)."""
+        """Predict labels, averaged over the posterior.
+
+        Args:
+            F: new inputs, (M, N) or (*batch, M, N).
+
+        Returns:
+            The mean label of each input, (*batch, M).
+        """
         with full_precision(self.mean):
             return self._known_model().predict(self.mean, self._for_fields(), F)
 
     def label_probabilities(self, F: Any) -> Tensor:
-        """The posterior probability of each of `model.channel.labels`, (*batch, M, labels)."""
+        """Predict each label's probability, averaged over the posterior.
+
+        Args:
+            F: new inputs, (M, N) or (*batch, M, N).
+
+        Returns:
+            (*batch, M, labels), in the order of `model.channel.labels`.
+        """
         with full_precision(self.mean):
             return self._known_model().label_probabilities(self.mean, self._for_fields(), F)
 
     def free_entropy(self, data: Any) -> Tensor:
-        """Bethe's estimate of ln P(data | model) / N, (*batch,), for a run that has converged.
+        """Compute Bethe's estimate of ln P(data | model) / N, for a run that has converged.
 
         It needs no teacher. Of two models, or two starts, the data favour the one with more.
+
+        Args:
+            data: those that the run solved.
+
+        Returns:
+            One number for each member, (*batch,).
         """
         if not hasattr(self.state, "_free_entropy"):
             raise NotImplementedError(

@@ -5,7 +5,7 @@ half, or the whole, and leaves the rest to the step inside it. A layer lists its
 """
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -74,14 +74,14 @@ class Pass(Step[State]):
         return self.send(state, data)
 
 
-class Preceded(Wrapper[State]):
-    """The messages of the `earlier` passes, in order, and then those of `inner`."""
+class InPasses(Wrapper[State]):
+    """The messages of each of the `passes` in order, and then the estimate of `inner`."""
 
-    def __init__(self, inner: Step[State], *earlier: Step[State]) -> None:
+    def __init__(self, inner: Step[State], passes: Sequence[Step[State]]) -> None:
         super().__init__(inner)
-        self.earlier = earlier
+        self.passes = passes
 
     def messages(self, state: State, data: Any) -> State:
-        for step in (*self.earlier, self.inner):
+        for step in self.passes:
             state = step.messages(state, data)
         return state

@@ -221,7 +221,11 @@ class LDPC(GraphModel):
         return f"{shape}, channel={self.channel!r}"
 
     def fingerprint(self) -> list[float]:
-        """For a given code, a sum over each degree's checks that changes with any of its ones."""
+        """Identify a given code.
+
+        Returns:
+            A sum over each degree's checks that changes with any of its ones.
+        """
         return [float(rows.double().add(1).log().prod(-1).sum()) for rows in self._checks or ()]
 
     def _describe(self, variable_degrees: Any, check_degrees: Any, channel: str) -> None:

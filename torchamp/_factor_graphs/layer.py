@@ -136,7 +136,11 @@ class BP(Layer[BPState]):
         return self._advanced(state, data, self.damping)
 
     def change(self, old: BPState, new: BPState, data: FactorGraph) -> Tensor:
-        """The root mean square change of the messages' probabilities, before damping."""
+        """Measure the root mean square change of the messages' probabilities, before damping.
+
+        Returns:
+            One number for each member, (*batch,). It is 0 for a frame that has been decoded.
+        """
         return new._moved.masked_fill(self._is_decoded(new, data), 0)
 
     def doubts(self, state: BPState, data: FactorGraph) -> dict[str, Tensor]:
@@ -153,6 +157,9 @@ class BP(Layer[BPState]):
         """Flip every variable, run 16 steps, and keep the state with the higher Bethe free entropy.
 
         A run that nears the flipped teacher would otherwise stall. Only planted SAT has that trap.
+
+        Returns:
+            For each member that is still moving, the better of the two states.
         """
         is_moving = state._moved > _NEARLY_STILL
         if self.model is None or not self.model._has_false_mirror or not is_moving.any():
@@ -219,7 +226,11 @@ class BP(Layer[BPState]):
         return (fields + _NUDGE * nudge.to(fields)).mT.softmax(-2).mT
 
     def result(self, state: Any, steps: Any, status: Any) -> Result:
-        """A factor graph is its own model, so its free entropy needs no other."""
+        """As `Layer.result`.
+
+        Returns:
+            One that has a free entropy even with no model, since a graph is its own.
+        """
         result = super().result(state, steps, status)
         return result if self.model else dataclasses.replace(result, model=GraphModel())
 

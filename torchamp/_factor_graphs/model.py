@@ -59,7 +59,12 @@ class GraphModel(Model):
     def errors(
         self, learner: Any, teacher: Tensor, test_samples: int, seed: int
     ) -> dict[str, Tensor | None]:
-        """The misclassification is the share of wrong variables. A tie counts as a fair guess."""
+        """Score marginals against the teacher, as `Model.errors` does.
+
+        Returns:
+            The mse, the overlap, and as the misclassification the share of wrong variables. A tie
+            counts as a fair guess.
+        """
         estimate = self._checked_align(estimate_of(learner), teacher)
         misclassification = share_wrong(estimate, teacher).mean(-1)
         return {**self._scored(estimate, teacher), "misclassification": misclassification}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchamp._core.arguments import as_count
 from torchamp._core.random import Stream, generator
+from torchamp._engine.result import Status
 from torchamp._factor_graphs import binary_algebra
 from torchamp._factor_graphs.codes import incidence
 from torchamp._factor_graphs.factors import Parity
@@ -46,6 +47,11 @@ class Search:
     def is_solution(self) -> bool:
         return self.violations == 0
 
+    @property
+    def status(self) -> Status:
+        """CONVERGED for a solution, and otherwise MAX_STEPS."""
+        return Status.CONVERGED if self.is_solution else Status.MAX_STEPS
+
 
 @torch.no_grad()
 def satisfy(graph: FactorGraph, *, max_steps: int = MAX_STEPS, seed: int = 0) -> Search:
@@ -53,6 +59,14 @@ def satisfy(graph: FactorGraph, *, max_steps: int = MAX_STEPS, seed: int = 0) ->
 
     Each variable feels a field towards its own last marginal, which grows until all have chosen.
     Local search then repairs what is left. Each attempt takes twice as long as the one before.
+
+    Args:
+        graph: one graph, with hard constraints.
+        max_steps: over all attempts.
+        seed: of the fields that make attempts differ.
+
+    Returns:
+        The best assignment that was found, and whether it is a solution.
 
     >>> import torchamp as ta
     >>> _, graph = ta.PlantedColouring(3).sample(n=300, alpha=2.0, seed=0)

@@ -21,9 +21,11 @@ from torchamp.operators._sharded import Sharded
 class GLMData:
     """Inputs F and labels y, given as tensors or arrays. A float F is never copied.
 
-    F has shape (M, N) and y has shape (M,). For a batch, y is (*batch, M), and F is either (M, N),
-    shared by all, or (*batch, M, N). The dtype and device of F are those of the whole run. F may
-    also be a memory map, a sparse matrix, a SciPy `LinearOperator`, or any of `torchamp.operators`.
+    Args:
+        F: (M, N), which a batch shares, or (*batch, M, N). Its dtype and device are those of
+            the whole run. It may also be a memory map, a sparse matrix, a SciPy
+            `LinearOperator`, or any of `torchamp.operators`.
+        y: (M,), or for a batch (*batch, M).
 
     >>> GLMData([[0.5, 1.0], [2.0, -1.0]], [1, -1]).y
     tensor([ 1., -1.], dtype=torch.float64)
@@ -68,14 +70,19 @@ class GLMData:
         return self.F._largest if isinstance(self.F, Sharded) else None
 
     def to(self, *args: Any, **kwargs: Any) -> "GLMData":
-        """The same data on another device or in another precision, as by `Tensor.to`."""
+        """Move the data to another device or precision, with the arguments of `Tensor.to`.
+
+        Returns:
+            New data. A complex matrix stays complex.
+        """
         F = _moved(self.F, *args, **kwargs)
         return GLMData(F, in_precision(self.y, F))
 
     def as_real(self) -> "GLMData":
-        """Complex linear measurements of a real signal, as twice as many real ones.
+        """Split complex linear measurements of a real signal into their two parts.
 
-        The noise keeps its variance, E |y - F x|^2.
+        Returns:
+            Real data with twice as many rows. The noise keeps its variance, E |y - F x|^2.
         """
         F = as_operator(self.F)
         if not (F.dtype.is_complex and self.y.is_complex()) or F._local is not F:

@@ -10,7 +10,7 @@ from torchamp._core.arguments import Parameter, as_choice
 from torchamp._core.tensors import require_entries
 from torchamp._engine.learnable import Learnable, Offer
 from torchamp._engine.states import SHARED, dimension
-from torchamp._engine.step import Pass, Preceded, Step
+from torchamp._engine.step import InPasses, Pass, Step
 from torchamp._glm import bethe, centring, diagnosis
 from torchamp._glm.data import GLMData
 from torchamp._glm.gamp_step import CentredCoordinateGAMP, CentredGAMP, CoordinateGAMP, PlainGAMP
@@ -125,8 +125,8 @@ class GAMP(GLMLayer[GAMPState]):
         plain = self._plain(state, data)
         step: Step[GAMPState] = Floored(plain, self.model._units, self.model.channel._visible)
         if isinstance(plain, CentredGAMP):
-            step = Preceded(Pass(plain.from_the_means), step)
-        return Damped(step, self._weight(state), plain.sends)
+            step = InPasses(plain, [step, Pass(plain.from_the_means)])
+        return Damped(step, self._weight(state))
 
     def _plain(self, state: GAMPState, data: GLMData) -> PlainGAMP:
         return _VARIANTS[self.centre, self.variances](self, self._products(data, state._means))

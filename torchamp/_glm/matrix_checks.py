@@ -31,15 +31,15 @@ _RUNS, _SHARE, _FEWEST_ROWS, _MOST_ROWS = 8, 24, 64, 320
 # It passes a matrix whose statistics lie within this many standard errors of a Gaussian one's.
 _STANDARD_ERRORS = 3.5
 
-_REMEDY = "solve(model, data) chooses a layer that allows for this"
-_OFF_CENTRE = f"The columns of F do not have mean zero. {_REMEDY}: GAMP(model, centre=True)."
+_CHOICE = "or let solve(model, data) choose the layer."
+_OFF_CENTRE = f"The columns of F do not have mean zero: use GAMP(model, centre=True), {_CHOICE}"
 _UNEVEN_SCALES = (
-    f"The rows or columns of F differ in scale, or some are zero. {_REMEDY}, with "
-    "variances='coordinate'."
+    "The rows or columns of F differ in scale, or some are zero: use "
+    f"{{}}(model, variances='coordinate'), {_CHOICE}"
 )
 _CORRELATED = (
-    "The columns of F are correlated, and GAMP assumes independent entries. "
-    f"{_REMEDY}: VAMP(model)."
+    "The columns of F are correlated, and GAMP assumes independent entries: use VAMP(model), "
+    f"{_CHOICE}"
 )
 
 
@@ -117,7 +117,7 @@ def matrix_doubts(F: Products, is_centred: bool, is_evened: bool) -> dict[str, T
     off_centre = found.off_centre & (not is_centred)
     return {
         _OFF_CENTRE: off_centre,
-        _UNEVEN_SCALES: found.uneven & (not is_evened),
+        _UNEVEN_SCALES.format("GAMP"): found.uneven & (not is_evened),
         _CORRELATED: found.correlated & ~off_centre,
     }
 
@@ -126,11 +126,11 @@ def column_doubts(model: GLM, F: Products) -> dict[str, Tensor]:
     """Those of VAMP with shared variances. It takes any spectrum, but not uneven columns."""
     law = model.inputs
     if not isinstance(law, inputs.Gaussian):
-        return {_UNEVEN_SCALES: has_uneven_columns(F.F._column_squares(), F.m)}
+        return {_UNEVEN_SCALES.format("VAMP"): has_uneven_columns(F.F._column_squares(), F.m)}
     if isinstance(model.prior, priors.Gaussian) and model.unit_count == 1:
         return {}  # the mean is right on any matrix, and `VAMP.result` mends the variances
     variances = law._diagonal(law._eigen(F.n)[0]).to(F.F.device)
-    return {_UNEVEN_SCALES: has_uneven_columns(variances, math.inf)}
+    return {_UNEVEN_SCALES.format("VAMP"): has_uneven_columns(variances, math.inf)}
 
 
 def has_uneven_columns(squares: Tensor, m: float) -> Tensor:

@@ -33,9 +33,18 @@ _VECTORS_TO_LABEL = 16  # that are in memory at once
 
 
 class GLM(Model):
-    """A teacher x ~ prior that labels inputs F_ij ~ N(0, 1 / N) by y ~ channel(F x).
+    """The generalised linear model: a teacher x that labels the rows of a matrix F::
 
-    `inputs`, one of `torchamp.inputs`, gives the rows of F another law.
+        x_i ~ prior,    F_ij ~ N(0, 1 / N),    y ~ channel(F x)
+
+    Args:
+        prior: the law of each weight, one of `torchamp.priors`.
+        channel: the law of a label given its field, one of `torchamp.channels`. With K hidden
+            units, x has K columns.
+        inputs: one of `torchamp.inputs`, to give the rows of F another law.
+
+    References:
+        Barbier, Krzakala, Macris, Miolane and Zdeborová, PNAS 116, 5451 (2019).
 
     >>> from torchamp import channels, priors
     >>> model = GLM(priors.Gaussian(), channels.Sign())
@@ -111,6 +120,9 @@ class GLM(Model):
         larger alpha only adds samples. Without a seed, one is drawn from torch's global generator.
 
         Args:
+            n, alpha: N, and the samples for each weight, M / N.
+            batch: the number of instances, or their shape.
+            device, dtype: of the data; by default torch's own.
             shared_matrix: one F for the whole batch, rather than one for each member.
             bits: 8 or 16, to store F as an `operators.Compact`. The teacher labels the stored
                 entries, so the rounding adds no noise.
@@ -120,6 +132,9 @@ class GLM(Model):
             lazy: never store F, but draw it along the directions that it multiplies. This is exact
                 in law, and takes M + N numbers for each product. The instance then depends on the
                 order of the products, so let learners share one `data`.
+
+        Returns:
+            The teacher, and its `GLMData`.
         """
         if lazy and (bits is not None or file is not None or sharded):
             raise ValueError("A lazy matrix is not stored, so leave out bits, file and sharded.")
@@ -179,7 +194,6 @@ class GLM(Model):
 
     @torch.no_grad()
     def fingerprint(self) -> list[float]:
-        """Numbers that identify this model. Sweep folders store them, so they never change."""
         x, channel = torch.tensor(PROBES, dtype=torch.float64, device="cpu")[:, None], self.channel
         omega, V = channel._probe_fields(4)[:, None], self._units.identity(x[:, 0])
         parts = (

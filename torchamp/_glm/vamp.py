@@ -10,7 +10,7 @@ from torchamp import inputs, priors
 from torchamp._core.arguments import Parameter, as_choice
 from torchamp._core.tensors import require_entries
 from torchamp._engine.result import Result
-from torchamp._engine.step import Pass, Preceded, Step
+from torchamp._engine.step import InPasses, Pass, Step
 from torchamp._glm import diagnosis
 from torchamp._glm.data import GLMData
 from torchamp._glm.layer import VARIANCES, GLMLayer
@@ -97,7 +97,7 @@ class VAMP(GLMLayer[LinearStepState]):
         spectrum, weight = state._spectrum or self._spectrum(data), self._weight(state)
         plain = _VARIANTS[self.model.unit_count > 1, self.variances](self, spectrum)
         from_channel = Damped(Pass(plain.from_channel), weight, plain.channel_sends)
-        return Preceded(Damped(plain, weight), from_channel)
+        return InPasses(plain, [from_channel, Damped(plain, weight)])
 
     def _spectrum(self, data: GLMData) -> Spectrum:
         is_balanced = self.variances == "coordinate"
@@ -152,7 +152,11 @@ class VAMP(GLMLayer[LinearStepState]):
         )
 
     def result(self, state: Any, steps: Any, status: Any) -> Result:
-        """For correlated inputs, the result also holds the variance of a typical field."""
+        """As `Layer.result`.
+
+        Returns:
+            For correlated inputs, one that also holds the variance of a typical field.
+        """
         result, law, units = (
             super().result(state, steps, status),
             self.model.inputs,

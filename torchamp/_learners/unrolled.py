@@ -27,6 +27,7 @@ class Unrolled(nn.Module):
     """`depth` steps of any layer, with trainable parameters. Untrained, it is `solve` with tol=0.
 
     Args:
+        layer, depth: the step, and how many copies of it to stack.
         learn: for `GAMP` and `VAMP`, any of "damping", the scales "onsager" and "variance" (these
             three by default), and "backward", a matrix in place of F in the product F^T g. For a
             layer of your own, the names of its parameters (all by default). For either, "prior"
@@ -38,6 +39,9 @@ class Unrolled(nn.Module):
             each layer has a copy.
         F: the fixed matrix, (M, N), for learning "backward".
         checkpoint: recompute each layer in the backward pass, rather than store what it needs.
+
+    References:
+        Borgerding, Schniter and Rangan, IEEE Trans. Signal Process. 65, 4293 (2017).
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
@@ -97,18 +101,28 @@ class Unrolled(nn.Module):
         self.register_buffer("fingerprint", None if F is None else _fingerprint(F))
 
     def forward(self, data: Any) -> Tensor:
-        """The estimate after the last layer, shaped like the teacher."""
+        """Run every layer on the data.
+
+        Returns:
+            The last estimate, shaped like the teacher.
+        """
         return self._run(data, self._tuned_layers(self.depth)).state.mean
 
     def result(self, data: Any) -> Result:
-        """The estimate with its variance and `predict`, as from `solve` with tol=0.
+        """Run every layer on the data, as `solve` does with tol=0.
 
-        Its `model` has the prior and channel that the last layer learned.
+        Returns:
+            The estimate with its variance and `predict`. Its `model` has the prior and channel that
+            the last layer learned.
         """
         return self._result(data, self.depth)
 
     def learned(self) -> list[dict[str, Any]]:
-        """For each layer, what it learns, by name and on its natural scale."""
+        """List what the net has learned.
+
+        Returns:
+            For each layer, its parameters by name, each on its natural scale.
+        """
         shared = self.tied.natural(self._offered)
         return [shared | own.natural(self._offered) for own in self.layers]  # type: ignore[operator]
 
@@ -139,6 +153,9 @@ class Unrolled(nn.Module):
             layerwise: add one layer at a time. Each trains alone, and then with those before it.
             steps: updates in all, each on `batch` new teachers that share a matrix.
             monitor: called now and then with the progress, such as a `Monitor`.
+
+        Returns:
+            How the training ended, with the loss on the separate batch.
         """
         return train_unrolled(
             self,

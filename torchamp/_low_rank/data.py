@@ -70,7 +70,11 @@ class SpikedData:
         return as_operator(self.Y)
 
     def to(self, *args: Any, **kwargs: Any) -> "SpikedData":
-        """The same data on another device or in another precision, as by `Tensor.to`."""
+        """Move the data to another device or precision, with the arguments of `Tensor.to`.
+
+        Returns:
+            New data, of the same class.
+        """
         return dataclasses.replace(self, Y=self.Y.to(*args, **kwargs))
 
 

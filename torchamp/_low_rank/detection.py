@@ -22,6 +22,15 @@ def spike_log_odds(data: SpikedData) -> Tensor:
     The sum stops at 1.5 N^(1/3). Later terms would follow the largest eigenvalue's own
     fluctuations.
 
+    Args:
+        data: a symmetric matrix, with its noise.
+
+    Returns:
+        The log odds, (*batch,).
+
+    References:
+        Chung and Lee, Weak detection in the spiked Wigner model.
+
     >>> import torchamp as ta
     >>> _, data = ta.SpikedMatrix(ta.priors.Rademacher()).sample(100, 1.2, seed=0, batch=5)
     >>> spike_log_odds(data).shape

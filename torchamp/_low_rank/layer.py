@@ -12,7 +12,7 @@ from torchamp._core.random import Stream, generator
 from torchamp._engine.amp_layer import AMPLayer, AMPState
 from torchamp._engine.learnable import Offer
 from torchamp._engine.states import DERIVED, SHARED, dimension
-from torchamp._engine.step import Preceded, Step
+from torchamp._engine.step import InPasses, Step
 from torchamp._low_rank.beliefs import beliefs_of
 from torchamp._low_rank.bethe import free_entropy
 from torchamp._low_rank.data import SpikedData, as_spiked_data
@@ -83,9 +83,8 @@ class LowRankAMP(AMPLayer[LowRankState]):
 
     def _step(self, state: LowRankState, data: SpikedData) -> Step[LowRankState]:
         model, seen = self.model, state._observations or self._observations(data)
-        step: Step[LowRankState] = Damped(PlainLowRank(model, seen), state._damping)
-        if len(model.priors) == 2:
-            step = Preceded(step, Damped(PlainLowRank(model, seen, own=1), state._damping))
+        sides = [PlainLowRank(model, seen, own) for own in reversed(range(len(model.priors)))]
+        step: Step[LowRankState] = InPasses(sides[-1], [Damped(s, state._damping) for s in sides])
         if state._may_be_mirrored:
             step = MirroredFactors(step, model, state, seen.n)
         return Adapted(step, model._units, self.damping)

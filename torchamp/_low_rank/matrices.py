@@ -19,8 +19,13 @@ class SpikedMatrix(LowRankModel):
     The teacher has the shape (N,), or (N, rank). Y is symmetric, and its diagonal is ignored.
 
     Args:
+        prior: the law of each entry of x.
+        rank: the number of components.
         channel: if given, Y_ij ~ channel(gain x_i . x_j / sqrt(N)). The gain makes the data worth
             as much as Gaussian ones with that noise, and is 1 if `SpikedData` is given no noise.
+
+    References:
+        Lesieur, Krzakala and Zdeborová, J. Stat. Mech. 073403 (2017).
 
     >>> from torchamp import priors
     >>> teacher, data = SpikedMatrix(priors.Rademacher()).sample(n=100, noise=0.5, seed=0)
@@ -51,7 +56,14 @@ class SpikedWishart(LowRankModel):
     """The rectangular model, Y = u v^T / sqrt(N) + sqrt(noise) Z, with M = aspect N rows.
 
     Teachers and estimates stack u on top of v, and `split` parts them. Errors are means over both.
-    `rank` and `channel` are as in `SpikedMatrix`.
+
+    Args:
+        row_prior, column_prior: the laws of the entries of u and of v.
+        aspect: M / N.
+        rank, channel: as in `SpikedMatrix`.
+
+    References:
+        Lesieur, Krzakala and Zdeborová, J. Stat. Mech. 073403 (2017).
 
     >>> from torchamp import priors
     >>> model = SpikedWishart(priors.Gaussian(), priors.GaussBernoulli(0.1), aspect=2)
@@ -75,7 +87,11 @@ class SpikedWishart(LowRankModel):
         self.aspect = as_number("aspect", aspect, "(0, inf)", "It is M / N.")
 
     def split(self, stacked: Tensor) -> tuple[Tensor, ...]:
-        """u and v, from a teacher or a posterior mean."""
+        """Part a teacher, or a posterior mean, into its two factors.
+
+        Returns:
+            u and v.
+        """
         return self._parts(stacked, self._columns_in(stacked))
 
     def _columns_in(self, stacked: Tensor) -> int:

@@ -73,7 +73,13 @@ class LowRankModel(Model):
     ) -> tuple[Tensor, SpikedData]:
         """Draw a teacher and its noisy data. One seed gives the same draws at every noise.
 
-        A `lazy` Y, for a matrix with Gaussian noise, is never stored, as in `GLM.sample`.
+        Args:
+            n, noise: the number of columns, and the variance of the noise.
+            seed, batch, device, dtype: as in `GLM.sample`.
+            lazy: never store Y, as in `GLM.sample`. It is for a matrix with Gaussian noise.
+
+        Returns:
+            The teacher, (*batch, rows) or (*batch, rows, rank), and its `SpikedData`.
         """
         noise, seed, shape = as_spiked_noise(noise), as_seed(seed), as_shape("batch", batch)
         sizes = self.data_shape(as_count("n", n, self.order))
@@ -119,7 +125,12 @@ class LowRankModel(Model):
     def errors(
         self, learner: Any, teacher: Tensor, test_samples: int, seed: int
     ) -> dict[str, Tensor | None]:
-        """`label_mse` is that of the entries of the signal, and needs no test samples."""
+        """Score an estimate against the teacher, as `Model.errors` does.
+
+        Returns:
+            The errors by name. `label_mse` is that of the entries of the signal, and needs no test
+            samples.
+        """
         estimate = as_inputs("learner", estimate_of(learner))
         teacher, units = teacher.to(estimate), self._units
         estimate, n = self._checked_align(estimate, teacher), self._columns_in(teacher)
@@ -140,14 +151,17 @@ class LowRankModel(Model):
 
     @torch.no_grad()
     def fingerprint(self) -> list[float]:
-        """Numbers that identify this model. Sweep folders store them, so they never change."""
         x = torch.tensor(PROBES, dtype=torch.float64, device="cpu")[:, None]
         priors = [prior for prior in self.priors if not isinstance(prior, Groups)]
         moments = [moment for prior in priors for moment in prior.denoise(x, x.flip(0))]
         return [number for moment in moments for number in moment.flatten().tolist()]
 
     def data_shape(self, n: int) -> tuple[int, ...]:
-        """That of Y."""
+        """Work out the size of an instance with n columns.
+
+        Returns:
+            The shape of Y, without batch axes.
+        """
         return (n,) * self.order
 
     def _classes(self, rows: Tensor) -> Tensor:
@@ -199,7 +213,11 @@ class LowRankModel(Model):
         return factor - constant(prior.probs, factor) if is_centred else factor  # type: ignore[arg-type]
 
     def second_moments(self, like: Tensor = FLOAT64) -> list[Tensor]:
-        """E x x^T for the signal of each factor, as a matrix shared by its rows."""
+        """Compute E x x^T for the signal of each factor, in the dtype and on the device of `like`.
+
+        Returns:
+            For each factor, the matrix that its rows share, (1, rank, rank), or at rank one (1,).
+        """
         units, found = self._units, []
         for prior in self.priors:
             zero = like.new_zeros(1, *units.shape)

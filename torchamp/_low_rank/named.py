@@ -19,6 +19,13 @@ from torchamp.priors import Discrete, GaussBernoulli, Gaussian
 class SparsePCA(SpikedMatrix):
     """A `SpikedMatrix` with Gauss-Bernoulli weights. For a table of samples, use `SpikedWishart`.
 
+    Args:
+        density: the share of the weights that are not zero.
+        rank: the number of components.
+
+    References:
+        Lesieur, Krzakala and Zdeborová, J. Stat. Mech. 073403 (2017).
+
     >>> SparsePCA(0.1).prior
     GaussBernoulli(density=0.1)
     """
@@ -30,6 +37,13 @@ class SparsePCA(SpikedMatrix):
 
 class PlantedSubmatrix(SpikedMatrix):
     """Entries are larger by 1 / sqrt(N) where row and column both lie in a hidden set.
+
+    Args:
+        density: the share of the rows that are in the set.
+        channel: as in `SpikedMatrix`.
+
+    References:
+        Lesieur, Krzakala and Zdeborová, J. Stat. Mech. 073403 (2017).
 
     >>> PlantedSubmatrix(0.02).prior
     Discrete(values=(0.0, 1.0), probs=(0.98, 0.02))
@@ -98,6 +112,13 @@ class MixtureClustering(SpikedWishart):
 
     The signal-to-noise ratio is 1 / noise. `split` gives each point's probabilities of belonging to
     each cluster, (M, clusters), and the centres, (N, clusters).
+
+    Args:
+        clusters: their number. All are equally likely.
+        aspect: M / N.
+
+    References:
+        Lesieur, Krzakala and Zdeborová, J. Stat. Mech. 073403 (2017).
 
     >>> MixtureClustering(3, aspect=2).sample(n=50, noise=0.1, seed=0)[1].Y.shape
     torch.Size([100, 50])

@@ -18,7 +18,7 @@ class PlainLowRank(Step[Any]):
 
     sends = ("A", "B", "_memory")
 
-    def __init__(self, model: LowRankModel, seen: Observations, own: int = 0) -> None:
+    def __init__(self, model: LowRankModel, seen: Observations, own: int) -> None:
         self.model, self.seen, self.own = model, seen, own
 
     def messages(self, state: Any, data: Any) -> Any:

@@ -24,6 +24,13 @@ class SherringtonKirkpatrick(Model):
 
     There is no teacher. Its data are a `SpikedData` whose Y is J.
 
+    Args:
+        temperature: above 0. With no field, the glass sets in below 1.
+        field: the same for every spin.
+
+    References:
+        Sherrington and Kirkpatrick, Phys. Rev. Lett. 35, 1792 (1975).
+
     >>> SherringtonKirkpatrick(temperature=1.0, field=0.5).sample(n=100, seed=0).Y.shape
     torch.Size([100, 100])
     """
@@ -43,7 +50,11 @@ class SherringtonKirkpatrick(Model):
         dtype: torch.dtype | None = None,
         lazy: bool = False,
     ) -> SpikedData:
-        """Draw the couplings of n spins. There is no teacher, so only the data are returned."""
+        """Draw the couplings of n spins. The other arguments are as in `GLM.sample`.
+
+        Returns:
+            The data alone, since there is no teacher.
+        """
         noise = 1 / as_count("n", n, 2)
         return _Couplings(Rademacher()).sample(
             n, noise, seed, batch=batch, device=device, dtype=dtype, lazy=lazy
@@ -140,7 +151,6 @@ class TAP(AMPLayer[TAPState]):
         return seen
 
     def init(self, data: SpikedData) -> TAPState:
-        """Check the couplings, and start from no magnetisation."""
         seen = self._couplings(data)
         zeros = seen.snr.new_zeros(data.Y.shape[:-1])
         return TAPState(
@@ -161,7 +171,15 @@ class TAP(AMPLayer[TAPState]):
         return Adapted(Damped(plain, state._damping), self.model._units, self.damping)
 
     def free_energy(self, magnetisations: Tensor, data: SpikedData) -> Tensor:
-        """TAP's free energy per spin, (*batch,). At a solution it is -temperature ln Z / N."""
+        """Compute TAP's free energy. At a solution it is -temperature ln Z / N.
+
+        Args:
+            magnetisations: (*batch, N), such as `result.mean`.
+            data: the couplings.
+
+        Returns:
+            The free energy per spin, (*batch,).
+        """
         m, seen, model = magnetisations, self._couplings(data), self.model
         zeros = torch.zeros_like(m)
         with full_precision(m):

@@ -16,9 +16,12 @@ from torchamp.operators._sharded import Sharded
 
 @dataclasses.dataclass(frozen=True)
 class MultiLayerData(GLMData):
-    """F and y as in `GLMData`, and the matrix of each hidden layer, from the first to the last.
+    """Measurements of a signal, with the matrices of the network that made it.
 
-    Each of `weights` is (outputs, inputs), shared by the batch, or (*batch, outputs, inputs).
+    Args:
+        F, y: as in `GLMData`.
+        weights: the matrix of each hidden layer, from the first to the last. Each is (outputs,
+            inputs), which a batch shares, or (*batch, outputs, inputs).
 
     >>> import torch
     >>> data = MultiLayerData(torch.ones(3, 8), torch.ones(3), [torch.ones(8, 2)])
@@ -66,7 +69,11 @@ class MultiLayerData(GLMData):
         return sketch(self.F, self.y, *self.weights)
 
     def to(self, *args: Any, **kwargs: Any) -> "MultiLayerData":
-        """The same data on another device or in another precision, as by `Tensor.to`."""
+        """Move the data to another device or precision, with the arguments of `Tensor.to`.
+
+        Returns:
+            New data, of the same class.
+        """
         top = super().to(*args, **kwargs)
         return MultiLayerData(top.F, top.y, [_moved(W, *args, **kwargs) for W in self.weights])
 

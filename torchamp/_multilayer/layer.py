@@ -116,7 +116,6 @@ class MultiLayerAMP(AMPLayer[MultiLayerState]):
         super().__init__(model, damping, start, start_variance, seed, backend)
 
     def init(self, data: GLMData) -> MultiLayerState:
-        """Check the data against the model, and pass the start up through the layers."""
         given = untuned_model(self)
         checking.check_shapes(given, data)
         with full_precision(data.y):
@@ -138,7 +137,11 @@ class MultiLayerAMP(AMPLayer[MultiLayerState]):
         return _AdaptedLevels(PlainMultiLayer(self, self._matrices(data), remedied), self)
 
     def change(self, old: MultiLayerState, new: MultiLayerState, data: GLMData) -> Tensor:
-        """The largest among the layers, since one may be exact while another still moves."""
+        """Measure how far a step went.
+
+        Returns:
+            The largest change among the layers, since one may be exact while another still moves.
+        """
         pairs: Iterable[tuple[Any, Any]] = zip(old._levels, new._levels, strict=True)
         return torch.stack([AMPLayer.change(self, *pair, data) for pair in pairs]).amax(0)
 

@@ -36,6 +36,9 @@ class MultiLayer(Model):
         hidden: a pair (hidden_channel, growth) for each layer, from the first to the last, where
             growth = outputs / inputs. A function such as `torch.tanh` may stand for a channel.
 
+    References:
+        Manoel, Krzakala, Mézard and Zdeborová, arXiv:1701.06981 (2017).
+
     >>> from torchamp import channels, priors
     >>> model = MultiLayer(priors.Gaussian(), [(channels.ReLU(), 4)], channels.Abs())
     >>> teacher, data = model.sample(n=100, alpha=0.5, seed=0)
@@ -72,7 +75,11 @@ class MultiLayer(Model):
         return self.channel.labels is not None
 
     def moments(self, like: Tensor = FLOAT64) -> list[tuple[Tensor, Tensor]]:
-        """The mean and variance of each layer, from the latent one to the signal."""
+        """Pass the prior's moments through the layers, in the dtype and on the device of `like`.
+
+        Returns:
+            The mean and variance of each layer, from the latent one to the signal.
+        """
         found = [self.prior.mean_and_variance(like)]
         for layer in self.hidden:
             mean, variance = found[-1]
@@ -80,7 +87,11 @@ class MultiLayer(Model):
         return found
 
     def sizes(self, n: int) -> tuple[int, ...]:
-        """The width of each layer, from the latent one to the signal's n."""
+        """Work out the widths for a signal of n entries.
+
+        Returns:
+            That of each layer, from the latent one to the signal.
+        """
         growths = [layer.growth for layer in self.hidden]
         exact = [as_count("n", n) / math.prod(growths[index:]) for index in range(len(growths) + 1)]
         if round(min(exact)) == 0:
@@ -92,7 +103,11 @@ class MultiLayer(Model):
     def sample(
         self, n: int, alpha: float, seed: int | None = None, **options: Any
     ) -> tuple[Tensor, MultiLayerData]:
-        """Draw a signal, (*batch, n), and round(alpha n) samples. See `sample_layers`."""
+        """Draw a signal and round(alpha n) samples, with the options of `sample_layers`.
+
+        Returns:
+            The signal, (*batch, n), and its data.
+        """
         layers, data = self.sample_layers(n, alpha, seed, **options)
         return layers[-1], data
 
@@ -109,10 +124,13 @@ class MultiLayer(Model):
         bits: int | None = None,
         lazy: bool = False,
     ) -> tuple[list[Tensor], MultiLayerData]:
-        """The same instance as from `sample`, with every layer from the latent one to the signal.
+        """Draw the same instance as `sample` does, and keep every layer.
 
         The options are those of `GLM.sample`, and apply to every matrix. A larger alpha only adds
         samples, and with no hidden layer a seed gives the instance that it gives a `GLM`.
+
+        Returns:
+            The layers, from the latent one to the signal, and the data.
         """
         if lazy and bits is not None:
             raise ValueError("A lazy matrix is not stored, so leave out bits.")
@@ -141,9 +159,14 @@ class MultiLayer(Model):
         return values[:-1], MultiLayerData(matrices[-1], values[-1], matrices[:-1])
 
     def layer_mse(self, result: Any, layers: Sequence[Tensor]) -> Tensor:
-        """The error of each layer, (*batch, layers), up to a sign that the model hides.
+        """Score each layer, up to a sign that the model hides.
 
-        `result` is that of `MultiLayerAMP`, or a list of estimates; `layers` are the true ones.
+        Args:
+            result: that of `MultiLayerAMP`, or a list of estimates.
+            layers: the true ones, from `sample_layers`.
+
+        Returns:
+            The squared error per entry, (*batch, layers).
         """
         state = getattr(result, "state", result)
         estimates = getattr(state, "means", None) or [getattr(state, "mean", None)]

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchamp._core.arguments import as_count
-from torchamp._core.devices import has_triton
 from torchamp._core.precision import full_precision
 from torchamp._core.tracing import is_readable
 from torchamp.channels._base import JointChannel
@@ -56,7 +55,7 @@ class VectorChannel(JointChannel):
             return self._backend if omega.is_cpu or self._backend != "numba" else "torch"
         if rows * self.k < self._least_kernel_work:
             return "torch"
-        return "numba" if omega.is_cpu else "triton" if has_triton() else "torch"
+        return "numba" if omega.is_cpu else "torch"
 
     def _served_by(self, backend: str) -> Self:
         if backend == self._backend:

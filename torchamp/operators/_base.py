@@ -30,15 +30,27 @@ class Operator(abc.ABC):
     _is_lazy = False  # if so it is Gaussian by construction, and no single entry is known
 
     def multiply(self, x: Any) -> Tensor:
-        """F x, from (..., N) to (..., M)."""
+        """Multiply vectors, (..., N), by F.
+
+        Returns:
+            F x, (..., M).
+        """
         return self._checked_product("x", x, transpose=False)
 
     def multiply_transposed(self, y: Any) -> Tensor:
-        """F^T y, from (..., M) to (..., N)."""
+        """Multiply vectors, (..., M), by the conjugate transpose of F.
+
+        Returns:
+            F^T y, (..., N).
+        """
         return self._checked_product("y", y, transpose=True)
 
     def to_dense(self) -> Tensor:
-        """The entries, as a plain tensor."""
+        """Form the matrix.
+
+        Returns:
+            Its entries, as a plain tensor, (*batch, M, N).
+        """
         require_entries(self, "to_dense")
         *batch, m, n = self.shape
         require_room(self.shape, self.dtype, self.device, "its products instead")
@@ -48,7 +60,11 @@ class Operator(abc.ABC):
         return product.conj().resolve_conj() if m < n else product.mT
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """On another device, or for a run in another precision, as by `Tensor.to`."""
+        """Move to another device, or another precision, with the arguments of `Tensor.to`.
+
+        Returns:
+            A new operator.
+        """
         like = torch.empty(0, dtype=real_type(self.dtype), device=self.device).to(*args, **kwargs)
         return copy.copy(self)._place(like.device, as_precision(real_type(like.dtype)))
 

@@ -23,10 +23,13 @@ class _Block(NamedTuple):
 
 
 class Blocks(Operator):
-    """A matrix of `shape` (M, N) that stores only its blocks that are not zero.
+    """A matrix that stores only its blocks that are not zero.
 
-    `blocks` maps the row and column of each one's first entry to the block, which may be anything
-    that `GLMData` takes as F. They must not overlap, and have one dtype, device and batch shape.
+    Args:
+        shape: (M, N).
+        blocks: from the row and column of each one's first entry to the block, which may be
+            anything that `GLMData` takes as F. They must not overlap, and have one dtype,
+            device and batch shape.
 
     >>> F = Blocks((2, 3), {(0, 0): [[1.0, 2.0]], (1, 2): [[3.0]]})
     >>> F.to_dense().tolist(), F.stored_share

@@ -67,7 +67,11 @@ class Compact(Operator):
             self.scale, self.rounding_error = _round(F, self.values)
 
     def to_dense(self) -> Tensor:
-        """The entries that the integers stand for."""
+        """Form the matrix.
+
+        Returns:
+            The entries that the integers stand for.
+        """
         return self.values.to(self.dtype).mul_(self.scale[..., None])
 
     def _place(self, device: torch.device, precision: torch.dtype) -> Self:

@@ -15,9 +15,10 @@ from torchamp.operators._base import Operator, Product
 
 
 class Sparse(Operator):
-    """A SciPy or torch sparse matrix, (M, N). `GLMData` wraps one in this by itself.
+    """A matrix that stays sparse. `GLMData` wraps one in this by itself.
 
-    The entries are copied by rows and by columns, so that both products run along memory.
+    Args:
+        F: a SciPy or torch sparse matrix, (M, N).
 
     >>> Sparse(torch.eye(3).to_sparse()).multiply(torch.tensor([1.0, 2.0, 3.0]))
     tensor([1., 2., 3.])

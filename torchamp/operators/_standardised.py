@@ -23,9 +23,13 @@ from torchamp.operators._sparse import Sparse
 class Standardised(Operator):
     """The matrix (F_ij - means_j) * factors_j, whose columns have mean 0 and mean square 1 / N.
 
-    A sparse F stays sparse. The prior then describes the weights of the standardised columns; those
-    of the original ones are `factors * weights`. Columns that are constant, up to rounding, become
-    zero. To keep the model as it is, use the options `centre` and `variances` of `GAMP` instead.
+    The prior then describes the weights of the standardised columns; those of the original ones are
+    `factors * weights`. To keep the model as it is, give F itself to `solve`.
+
+    Args:
+        F: a real matrix, in any form that `GLMData` takes. A sparse one stays sparse.
+        centre: take off the means. Columns that are constant, up to rounding, become zero.
+        rescale: give the columns one size.
 
     >>> Standardised(torch.tensor([[1.0], [5.0]])).to_dense()
     tensor([[-1.],

@@ -96,6 +96,9 @@ class Cosine(_Transform):
 
     Its squared entries are taken to be equal, as they are on average.
 
+    Args:
+        mask, scramble: as in `Fourier`.
+
     >>> Cosine(torch.tensor([True, False, False, False])).to_dense()
     tensor([[0.5000, 0.5000, 0.5000, 0.5000]])
     """
@@ -117,6 +120,9 @@ class Cosine(_Transform):
 
 class Hadamard(_Transform):
     """As `Fourier`, for the Walsh-Hadamard transform in Sylvester's order. N is a power of two.
+
+    Args:
+        mask, scramble: as in `Fourier`.
 
     >>> Hadamard(torch.tensor([False, True, False, False])).to_dense()
     tensor([[ 0.5000, -0.5000,  0.5000, -0.5000]])
