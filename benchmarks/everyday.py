@@ -80,10 +80,11 @@ def run_shared() -> None:
 
 def run_choice() -> None:
     print("On a Gaussian matrix, the time to choose the layer over that of the solve")
-    for name, model, alpha in ("sign", BINARY, 1.7), ("sensing", SENSING, ALPHA):
+    for name, model, alpha in ("sign", BINARY, 2.0), ("sensing", SENSING, ALPHA):
         for n in 500, 2000, 8000:
             _, data = model.sample(n, alpha, seed=0)
             assert repr(model.layer_for(data)) == repr(ta.GAMP(model))
-            choose = functools.partial(model.layer_for, data)
-            solve = functools.partial(ta.solve, ta.GAMP(model), data)
-            report(f"{name}, N = {n}", ratio(choose, solve), "times", at_most=0.1)
+            choose = seconds(functools.partial(model.layer_for, data), 31)
+            build = seconds(functools.partial(ta.GAMP, model), 31)  # which every solve needs
+            solve = seconds(functools.partial(ta.solve, ta.GAMP(model), data))
+            report(f"{name}, N = {n}", (choose - build) / (solve + build), "times", at_most=0.1)

@@ -25,6 +25,7 @@ TABLE = (
         (GAMP, VAMP),
         default_layer=choice.default_layer,
         choose=choice.choose,
+        choose_again=choice.choose_again,
         em=GLMEM,
         kernel=small_step.kernel,
     ),

@@ -71,10 +71,10 @@ def test_each_draw_uses_a_generator_made_for_its_device(channel, monkeypatch):
 @pytest.mark.parametrize("model", [PERCEPTRON, COMMITTEE], ids=["one unit", "two"])
 def test_the_whole_loop_has_no_sync_but_its_check(model):
     _, data = model.sample(20, 2.0, 0, batch=2, device="meta")
-    run, steps = loop._begin(ta.GAMP(model), data, 4, None, False, False, None, False)
+    run, steps = loop._begin(ta.GAMP(model), data, loop._Options(4, None))
     next(steps)
     with stays_on_device():
-        assert len(list(steps)) == 3
+        assert len(list(steps)) == 2
     assert run.status.is_meta
 
 

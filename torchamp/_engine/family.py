@@ -16,6 +16,8 @@ class Family(NamedTuple):
         layers: the classes of its layers. The first is the usual one.
         default_layer: from a model to the class of its layer, if that is not always the first.
         choose: from a model and data to the layer that suits them, if that depends on the data.
+        choose_again: from the layer that was chosen, whose run is in doubt, and the data, to a
+            better layer or None.
         em: from a layer and the names to learn, the layer that `EM` runs.
         kernel: from a layer, a state and data to a `Backend` that takes whole steps outside torch,
             or to None where it cannot.
@@ -25,6 +27,7 @@ class Family(NamedTuple):
     layers: tuple[type, ...]
     default_layer: Callable[[Any], type] | None = None
     choose: Callable[[Any, Any], Any] | None = None
+    choose_again: Callable[[Any, Any], Any] | None = None
     em: Callable[[Any, Any], Any] | None = None
     kernel: Callable[[Any, Any, Any], Any] | None = None
 

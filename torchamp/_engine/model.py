@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchamp._core.precision import full_precision
 from torchamp._core.tensors import as_inputs
 from torchamp._core.units import Units, units_for
-from torchamp._engine.family import family_of
+from torchamp._engine.family import Family, family_of
 
 # Precisions and variances at which a fingerprint samples a prior or a channel.
 PROBES = (1e-9, 1e-3, 0.37, 1.9)
@@ -57,8 +57,7 @@ class Model(nn.Module):
         Raises:
             NotImplementedError: if no layer suits the data.
         """
-        choose = family_of(type(self)).choose
-        if choose and isinstance(inspect.getattr_static(self, "default_layer"), _FromTheTable):
+        if choose := self._family.choose:
             return choose(self, data)
         if self.default_layer is None:
             raise TypeError(
@@ -144,6 +143,12 @@ class Model(nn.Module):
             Numbers that change with any parameter that `repr` does not show.
         """
         return []
+
+    @property
+    def _family(self) -> Family:
+        """The row that chooses its layer. A subclass that names its own has an empty one."""
+        is_usual = isinstance(inspect.getattr_static(self, "default_layer"), _FromTheTable)
+        return family_of(type(self) if is_usual else object)
 
     @property
     def _units(self) -> Units:

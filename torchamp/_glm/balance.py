@@ -121,7 +121,7 @@ def squared_scales(F: Operator) -> tuple[Tensor, Tensor]:
 
 def spread_of(squares: Tensor) -> Tensor:
     """Their deviation over their mean."""
-    return (squares / squares.mean(-1, keepdim=True) - 1).square().mean(-1).sqrt()
+    return squares.std(-1, correction=0) / squares.mean(-1)
 
 
 def inverse_root(squares: Tensor) -> Tensor:

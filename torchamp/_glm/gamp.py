@@ -129,7 +129,8 @@ class GAMP(GLMLayer[GAMPState]):
         return Damped(step, self._weight(state))
 
     def _plain(self, state: GAMPState, data: GLMData) -> PlainGAMP:
-        return _VARIANTS[self.centre, self.variances](self, self._products(data, state._means))
+        variant = _VARIANTS[state._means is not None, self.variances]
+        return variant(self, self._products(data, state._means))
 
     def _products(self, data: GLMData, means: Tensor | None) -> Products:
         F = data.F if means is None else Centred(data._matrix, means)

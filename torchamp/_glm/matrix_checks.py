@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchamp import inputs, priors
-from torchamp._core.precision import full_precision
 from torchamp._core.random import Stream, generator
 from torchamp._core.tracing import may_ask
 from torchamp._core.units import Units, squared_modulus
@@ -23,11 +23,15 @@ _UNEVEN = 0.3
 _FAINT = 0.01
 # Columns whose scales are all within this ratio weigh alike in a row, which spares a pass over F.
 _ALIKE = 1.3
-# How far the spectrum's top may pass the Marchenko-Pastur edge, or its second moment fall short.
-_HIGHEST, _FLATTEST = 1.2, 0.85
-_POWER_STEPS = 3
-# The quick look takes this many runs of adjacent rows: one row in so many, within these totals.
-_RUNS, _SHARE, _FEWEST_ROWS, _MOST_ROWS = 8, 24, 64, 320
+# How far the spectrum's top may pass the Marchenko-Pastur edge, after so many power steps,
+_HIGHEST, _POWER_STEPS = 1.2, 3
+# and by what share its width may differ from that law's.
+_RESHAPED = 0.08
+# A remedy costs only time, so means and scales get theirs at this share of what GAMP can stand.
+WORTH_A_REMEDY = 0.6
+# The quick look takes one row or column in so many, and at least the second number. The products of
+# its rows cost at most so many operations for each entry of F. They come in runs of neighbours.
+_SHARE, _FEWEST, _WORK, _RUNS = 32, 48, 6, 8
 # It passes a matrix whose statistics lie within this many standard errors of a Gaussian one's.
 _STANDARD_ERRORS = 3.5
 
@@ -44,20 +48,20 @@ _CORRELATED = (
 
 
 class Departures(NamedTuple):
-    """Each is a mask of the members whose matrix departs in this way, beyond chance."""
+    """For each member, each departure in units of the most that GAMP can stand, with chance."""
 
     off_centre: Tensor
     uneven: Tensor
     correlated: Tensor  # a common mean counts too
-    flat: Tensor  # the rows or columns are closer to orthogonal than random ones are
+    reshaped: Tensor  # the spectrum is wider or flatter than Marchenko and Pastur's
 
 
 @torch.no_grad()
-def departures(F: Operator, backend: str = "auto") -> Departures:
-    """In nine passes over F."""
+def departures(F: Operator, backend: str = "auto", probes: int = 1) -> Departures:
+    """In nine passes over F. `reshaped` needs about 8 random `probes`, and the rest only one."""
     plain, (m, n) = Products(F, Units(), backend), F.shape[-2:]
     rows, columns = F._row_squares(), F._column_squares()
-    uneven = has_uneven_columns(columns, m) | is_uneven(rows, n)
+    uneven = torch.maximum(column_unevenness(columns, m), unevenness(rows, n))
     # The rest is judged with those scales taken out, so that they hide nothing.
     right = inverse_root(columns * n / m)
     if may_ask(right) and (right.amax(-1) < _ALIKE * right.amin(-1)).all():
@@ -69,44 +73,53 @@ def departures(F: Operator, backend: str = "auto") -> Departures:
     alpha, edge, fewer = m / n, (1 + math.sqrt(m / n)) ** 2, min(m, n)
     sums = squared_modulus(right * plain.multiply_transposed(left))
     # One constant column is no more than a large column.
-    off_centre = sums.sum(-1) / m - sums.amax(-1) / m > 2 * edge + 20 / n
-    probe = torch.randn(n, generator=generator(0, Stream.PROBE), device="cpu").to(rows)
-    probe, growths = (probe / probe.norm()).expand_as(columns), []
+    off_centre = (sums.sum(-1) - sums.amax(-1)) / m / (2 * edge + 20 / n)
+    shape = (probes, *(1,) * (columns.dim() - 1), n)
+    probe = torch.randn(shape, generator=generator(0, Stream.PROBE), device="cpu").to(rows)
+    probe, growths = probe.expand(-1, *columns.shape), []
     for _ in range(_POWER_STEPS):
+        probe = probe / probe.norm(dim=-1, keepdim=True)
         probe = right * plain.multiply_transposed(left.square() * plain.multiply(right * probe))
-        growths.append(probe.norm(dim=-1))
-        probe = probe / growths[-1][..., None]
-    correlated = growths[-1] / edge > _HIGHEST + 10 / fewer
-    # Under Marchenko and Pastur's law, the second step grows by sqrt(4th moment / 2nd).
+        growths.append(probe.norm(dim=-1).mean(0))
+    correlated = growths[-1] / edge / (_HIGHEST + 10 / fewer)
+    # Under that law, the second step grows by the root of its fourth moment over its second.
     usual = math.sqrt((1 + 6 * alpha + 6 * alpha**2 + alpha**3) / (1 + alpha))
-    flat = growths[1] / usual < _FLATTEST - 2 / math.sqrt(fewer)
-    return Departures(off_centre, uneven, correlated, flat)
+    reshaped = (growths[1] / usual - 1).abs() / (_RESHAPED + 1 / math.sqrt(fewer) + 8 / fewer)
+    return Departures(off_centre, uneven, correlated, reshaped)
 
 
 @torch.no_grad()
 def looks_ordinary(F: Operator) -> bool:
-    """A quick look, in one pass over a stored F. If it says no, `departures` has the last word.
+    """A quick look at part of a stored F. If it says no, `departures` has the last word.
 
-    The cosine of two of n-dimensional ordinary rows has mean 0 and variance 1 / n. Column means
-    shift the first, and correlations raise the second. Some of the rows are enough to tell.
+    The cosine of two ordinary rows has mean 0 and variance 1 / N. Column means shift the first, and
+    correlations change the second. Some rows are enough to tell that, and to show the scales of the
+    columns; and some columns show the scales of the rows.
     """
     m, n = F.shape[-2:]
-    if not isinstance(F, Dense) or min(m, n) < _FEWEST_ROWS:
+    if not isinstance(F, Dense) or min(m, n) < _FEWEST:
         return False
-    length = min(max(m // _SHARE, _FEWEST_ROWS), _MOST_ROWS) // _RUNS
+    length, width = (max(min(size // _SHARE, math.isqrt(_WORK * size)), _FEWEST) for size in (m, n))
     runs = F.values[..., : m - m % _RUNS, :].unflatten(-2, (_RUNS, -1))
-    some, k = runs[..., :length, :].flatten(-3, -2), _RUNS * length
-    with full_precision(some):
-        gram = (some @ some.mH).real
-    factors = gram.diagonal(0, -2, -1).rsqrt()
-    cosines = gram * factors[..., None] * factors[..., None, :]
-    pairs, parts = k * (k - 1) / 2, 1 + F.dtype.is_complex
-    mean, square = ((t.sum((-2, -1)) - k) / (2 * pairs) for t in (cosines, cosines.square()))
-    surprise = (mean * math.sqrt(parts * n * pairs)).abs()
-    surprise = surprise.maximum((parts * n * square - 1).abs() * math.sqrt(pairs / 2))
-    columns = squared_modulus(some).sum(-2)
-    is_even = (spread_of(columns).square() < 2 / k + _UNEVEN**2) & ~_has_faint(columns)
-    return bool(((surprise < _STANDARD_ERRORS) & is_even & ~is_uneven(F._row_squares(), n)).all())
+    some = runs[..., : length // _RUNS, :].flatten(-3, -2)
+    sums = (
+        (some @ some.mH).real,
+        squared_modulus(some).sum(-2),
+        torch.linalg.vector_norm(F.values[..., :width], dim=-1).square(),
+    )
+    gram, columns, rows = (part.numpy(force=True) for part in sums)  # NumPy's calls cost less
+    with np.errstate(all="ignore"):  # a row of zeros gives NaN, which passes no test
+        k, factors = gram.shape[-1], gram.diagonal(0, -2, -1) ** -0.5
+        cosines = gram * factors[..., None] * factors[..., None, :]
+        pairs, dimension = k * (k - 1) / 2, n * (1 + F.dtype.is_complex)
+        mean, square = ((t.sum((-2, -1)) - k) / (2 * pairs) for t in (cosines, cosines**2))
+        is_ordinary = abs(mean) < _STANDARD_ERRORS / math.sqrt(dimension * pairs)
+        is_ordinary &= abs(dimension * square - 1) < _STANDARD_ERRORS * math.sqrt(2 / pairs)
+        for squares, entries in (columns, k), (rows, width):
+            relative = squares * (squares.shape[-1] / squares.sum(-1, keepdims=True))
+            spread = (relative**2).sum(-1) / squares.shape[-1] - 1 - 2 / entries  # squared
+            is_ordinary &= (spread < (WORTH_A_REMEDY * _UNEVEN) ** 2) & (relative.min(-1) > _FAINT)
+    return bool(is_ordinary.all())
 
 
 def matrix_doubts(F: Products, is_centred: bool, is_evened: bool) -> dict[str, Tensor]:
@@ -114,11 +127,11 @@ def matrix_doubts(F: Products, is_centred: bool, is_evened: bool) -> dict[str, T
     if F.F._is_lazy:
         return {}
     found = departures(F.F, F.backend)
-    off_centre = found.off_centre & (not is_centred)
+    off_centre = (found.off_centre > 1) & (not is_centred)
     return {
         _OFF_CENTRE: off_centre,
-        _UNEVEN_SCALES.format("GAMP"): found.uneven & (not is_evened),
-        _CORRELATED: found.correlated & ~off_centre,
+        _UNEVEN_SCALES.format("GAMP"): (found.uneven > 1) & (not is_evened),
+        _CORRELATED: (found.correlated > 1) & ~off_centre,
     }
 
 
@@ -126,21 +139,18 @@ def column_doubts(model: GLM, F: Products) -> dict[str, Tensor]:
     """Those of VAMP with shared variances. It takes any spectrum, but not uneven columns."""
     law = model.inputs
     if not isinstance(law, inputs.Gaussian):
-        return {_UNEVEN_SCALES.format("VAMP"): has_uneven_columns(F.F._column_squares(), F.m)}
+        return {_UNEVEN_SCALES.format("VAMP"): column_unevenness(F.F._column_squares(), F.m) > 1}
     if isinstance(model.prior, priors.Gaussian) and model.unit_count == 1:
         return {}  # the mean is right on any matrix, and `VAMP.result` mends the variances
     variances = law._diagonal(law._eigen(F.n)[0]).to(F.F.device)
-    return {_UNEVEN_SCALES.format("VAMP"): has_uneven_columns(variances, math.inf)}
+    return {_UNEVEN_SCALES.format("VAMP"): column_unevenness(variances, math.inf) > 1}
 
 
-def has_uneven_columns(squares: Tensor, m: float) -> Tensor:
-    return is_uneven(squares, m) | (_has_faint(squares) & (m >= 20))
+def column_unevenness(squares: Tensor, m: float) -> Tensor:
+    has_faint = (squares.amin(-1) < _FAINT * squares.mean(-1)) & (m >= 20)
+    return unevenness(squares, m).masked_fill(has_faint, math.inf)
 
 
-def is_uneven(squares: Tensor, entries: float) -> Tensor:
-    """For sums of the squares of so many entries."""
-    return spread_of(squares) > _UNEVEN + 4 / math.sqrt(entries)
-
-
-def _has_faint(squares: Tensor) -> Tensor:
-    return squares.amin(-1) < _FAINT * squares.mean(-1)
+def unevenness(squares: Tensor, entries: float) -> Tensor:
+    """Of sums of the squares of so many entries, in units of what one variance can stand for."""
+    return spread_of(squares) / (_UNEVEN + 4 / math.sqrt(entries))

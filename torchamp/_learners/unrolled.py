@@ -14,9 +14,10 @@ from torchamp._core.arguments import as_count
 from torchamp._core.tensors import as_inputs, as_tensor
 from torchamp._engine.layer import Layer, as_layer, model_of
 from torchamp._engine.learnable import Learnable, frozen, learnable_in, tuned
-from torchamp._engine.loop import Run, first_state
+from torchamp._engine.loop import run_through
 from torchamp._engine.model import Model
 from torchamp._engine.result import Result, Training
+from torchamp._engine.run import Run, first_state
 from torchamp._glm.data import GLMData
 from torchamp._learners import knobs
 from torchamp._learners.unrolled_training import train_unrolled
@@ -195,7 +196,7 @@ class Unrolled(nn.Module):
                 functools.partial(checkpointing.checkpoint, step, use_reentrant=False)
                 for step in steps
             ]
-        return Run(self.layer, data, state, tol=0).through(steps)
+        return run_through(self.layer, data, state, steps)
 
     def _check_matrix(self, data: GLMData) -> None:
         expected: Any = self.fingerprint

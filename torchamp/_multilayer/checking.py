@@ -91,9 +91,9 @@ def matrix_doubts(matrices: list[Products]) -> dict[str, Tensor]:
     found, names = {}, [*(f"weights[{index}]" for index in range(len(matrices) - 1)), "F"]
     for name, W in zip(names, matrices, strict=True):
         if not W.F._is_lazy:
-            off_centre, uneven, correlated, _ = departures(W.F, W.backend)
+            worst = torch.stack(departures(W.F, W.backend)[:3]).amax(0)
             found[
                 f"The entries of {name} are not independent with mean zero and one variance, as "
                 "multi-layer AMP assumes. Whiten it, or pass MultiLayerAMP(model) to run anyway."
-            ] = off_centre | uneven | correlated
+            ] = worst > 1
     return found

@@ -71,7 +71,7 @@ _KINDS_IN = {
     "torchamp._low_rank.tap": "SherringtonKirkpatrick TAP TAPState",
     "torchamp._low_rank.tensor": "SpikedTensor",
     "torchamp._multilayer.data": "MultiLayerData",
-    "torchamp._multilayer.hidden": "Activation",
+    "torchamp._multilayer.hidden": "Activation Hidden",
     "torchamp._multilayer.layer": "MultiLayerAMP",
     "torchamp._multilayer.model": "MultiLayer",
     "torchamp._multilayer.state": "Level MultiLayerState",

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from torchamp._engine.layer import Layer, as_layer
-from torchamp._engine.loop import ConvergenceWarning, first_state, solve
+from torchamp._engine.loop import ConvergenceWarning, solve
+from torchamp._engine.run import first_state
 from torchamp._engine.states import mapped, require_state, tensors_of, with_derived
 from torchamp.checks import _devices
 from torchamp.checks._promises import NotApplicable, kept, require
