@@ -1,4 +1,4 @@
-"""Plain steps against the papers' equations, the wrappers one by one, and the choice of back end."""
+"""Plain steps against their papers, the wrappers one by one, and the choice of back end."""
 
 import dataclasses
 

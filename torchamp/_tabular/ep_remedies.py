@@ -30,12 +30,12 @@ _LEAST_NOISE, _LEAST_SPREAD = 1e-13, 1e-7
 
 def _floored(state: EPState, table: Table) -> EPState:
     """Keep the factorisation accurate."""
-    noise = state.noise if table.is_binary else max(state.noise, _least_noise(state, table))
+    noise = state.noise if table.is_binary else max(state.noise, least_noise(state, table))
     alone = noise * len(state.spread) / float(table.weights @ state.precisions)
     return replace(state, noise=noise, spread=state.spread.clamp(min=_LEAST_SPREAD * alone))
 
 
-def _least_noise(state: EPState, table: Table) -> float:
+def least_noise(state: EPState, table: Table) -> float:
     return _LEAST_NOISE * table.count * float(state.spread.mean())
 
 
@@ -94,16 +94,20 @@ def _prior_learned(state: EPState, table: Table) -> EPState:
     if not is_sparse:
         return replace(state, slab=slab, spread=torch.full_like(q.A, slab))
     # Two imagined weights, one zero and one not, keep the density inside (0, 1).
-    count = max(table.count, _SCEPTICISM)
-    total = n + 2 + (2 * n > count) * _SCEPTICISM * n / count
+    total = n + 2 + imagined_zeros(table)
     return replace(state, slab=slab, density=(float(state.inclusion.sum()) + 1) / total)
+
+
+def imagined_zeros(table: Table) -> float:
+    n, count = table.F.shape[1], max(table.count, _SCEPTICISM)
+    return (2 * n > count) * _SCEPTICISM * n / count
 
 
 def _noise_learned(state: EPState, table: Table) -> EPState:
     """The same rule: noise = |y - F x|^2 / (the rows that the weights leave free)."""
     q = state.gaussian
     noise = _tamed(q.misfit / max(table.count - 1 - q.freedom, 1e-12), q.noise)
-    noise = max(noise, _least_noise(state, table))
+    noise = max(noise, least_noise(state, table))
     # A wide site pulls against the labels, and would overshoot if they alone grew weaker.
     return replace(
         state, noise=noise, spread=state.spread * (noise / q.noise if state.density < 1 else 1)

@@ -9,9 +9,9 @@ from torchamp._engine.result import Result, Status
 from torchamp._glm.spectrum import is_small
 from torchamp._tabular.baselines import Lasso, ridge
 from torchamp._tabular.ep import EPState, first_state
-from torchamp._tabular.ep_remedies import EP
+from torchamp._tabular.ep_remedies import EP, imagined_zeros, least_noise
 from torchamp._tabular.posteriors import LinearPosterior, ending
-from torchamp._tabular.supports import Average, Chain, is_affordable
+from torchamp._tabular.supports import Average, Chain, Hyperprior, is_affordable
 from torchamp._tabular.table import Table
 
 MOST_ACTIVE = 200  # nonzero weights of the LASSO that gives a start
@@ -56,10 +56,10 @@ def fit(
         max_steps=min(_PATIENCE, max(max_steps - brief, 1)),
         tol=tol,
     )
-    average, left = _over_supports(best), max_steps - len(best.state.evidences)
+    average, left = _over_supports(best, table), max_steps - len(best.state.evidences)
     if average is None and best.status is Status.MAX_STEPS and left > 0:
         best = solve_quietly(EP(best.state), table, max_steps=left, tol=tol)
-        average = _over_supports(best)
+        average = _over_supports(best, table)
         # If it never comes to rest, the Gaussian prior will do instead, unless it is clearly worse.
         will_do = prior == "auto" and not table.is_clearly_less(best.state.error, gaussian.error)
         if will_do and average is None and best.status is not Status.CONVERGED:
@@ -91,8 +91,8 @@ def _merit(run: Result) -> float:
     return min(recent) - _DECISIVE * (run.state.density == 1)
 
 
-def _over_supports(run: Result) -> Average | None:
-    """The average over supports, with the run's prior and labels, where EP cannot be trusted."""
+def _over_supports(run: Result, table: Table) -> Average | None:
+    """The average over supports, from the run's prior and labels, where EP cannot be trusted."""
     state, chances = run.state, run.state.inclusion.numpy()
     # A run that was cut short has not yet learned its prior.
     swings = run.status is Status.MAX_STEPS and len(state.evidences) > _PATIENCE
@@ -103,7 +103,12 @@ def _over_supports(run: Result) -> Average | None:
     chain = Chain(q.rows.F.numpy(), q.rows.y.numpy(), q.noise, state.density, state.slab)
     support = tuple((chances > 0.5).nonzero()[0].tolist())
     overlooked = chances[list(support)] - chain.state(support).stays
-    return chain.average(support) if swings or (overlooked > _OVERLOOKED).any() else None
+    if not (swings or (overlooked > _OVERLOOKED).any()):
+        return None
+    rows = None if table.is_binary else max(table.count - 1, 1)
+    return chain.average(
+        support, Hyperprior(imagined_zeros(table), rows, least_noise(state, table))
+    )
 
 
 def _posterior(table: Table, run: Result, average: Average | None) -> LinearPosterior:
@@ -112,7 +117,7 @@ def _posterior(table: Table, run: Result, average: Average | None) -> LinearPost
     about["steps"] = len(state.evidences)  # with those of its trial
     if average is None:
         parts = state.mean, state.variance, state.inclusion, q.spread, q.known()
-        average = Average(*(part.numpy() for part in parts))
+        average = Average._make([*(part.numpy() for part in parts), q.noise])
     else:
         about["status"] = Status.CONVERGED.name  # the chain has settled, whatever EP did
     return LinearPosterior(
@@ -123,7 +128,7 @@ def _posterior(table: Table, run: Result, average: Average | None) -> LinearPost
         known=average.known,
         centre=q.rows.centre.numpy(),
         intercept=q.rows.level - q.rows.centre.numpy() @ average.mean,
-        centre_variance=q.noise / q.rows.total,
-        noise=0.0 if table.is_binary else q.noise,
+        centre_variance=average.noise / q.rows.total,
+        noise=0.0 if table.is_binary else average.noise,
         **about,
     )
