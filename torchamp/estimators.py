@@ -242,7 +242,7 @@ class BPCommunities(ClusterMixin, BaseEstimator):
     Attributes:
         labels_, marginals_: each node's likeliest group, and its probability of each. Groups are
             numbered from the largest. A node with no edge has the marginals `shares_`.
-        shares_, affinities_, evidence_, status_, doubts_: as in `graphs.Communities`.
+        shares_, affinities_, evidence_: as in `graphs.Communities`. So are status_ and doubts_.
 
     References:
         Decelle, Krzakala, Moore and Zdeborová, Phys. Rev. E 84, 066106 (2011).

@@ -29,6 +29,12 @@ def exports(module: str) -> dict[str, object]:
     return {name: getattr(found, name) for name in sorted(found.__all__, key=str.lower)}
 
 
+def home_of(item: object) -> str:
+    """The module on whose page it is described. `torchamp.graphs` repeats some of the others'."""
+    homes = [module for module in MODULES if item in exports(module).values()]
+    return min(homes, key=lambda module: module == "torchamp.graphs")
+
+
 def members(cls: type, public: set[type]) -> list[str]:
     """What a class adds to its public bases, with all that it inherits from private ones."""
     if issubclass(cls, enum.Enum):
@@ -51,11 +57,12 @@ def members(cls: type, public: set[type]) -> list[str]:
 def page(module: str, public: set[type]) -> str:
     lines = [module, "=" * len(module), "", f".. automodule:: {module}", ""]
     for name, item in exports(module).items():
-        if inspect.isclass(item):
+        if module != (home := home_of(item)):
+            lines += [f"``{name}`` is :class:`{home}.{name}`.", ""]
+        elif inspect.isclass(item):
             lines.append(f".. autoclass:: {name}")
             if base := next((base for base in item.__mro__[1:] if base in public), None):
-                home = next(other for other in MODULES if base in exports(other).values())
-                note = f"   A subclass of :class:`~{home}.{base.__name__}`."
+                note = f"   A subclass of :class:`~{home_of(base)}.{base.__name__}`."
             if listed := members(item, public):
                 lines += [f"   :members: {', '.join(listed)}", "   :undoc-members:"]
             lines += ["", note, ""] if base else [""]
@@ -71,8 +78,8 @@ def write(folder: Path) -> None:
     for module in MODULES:
         (folder / f"{module}.rst").write_text(page(module, public), "utf-8")
         summary = inspect.getdoc(importlib.import_module(module)).splitlines()[0]
-        names = [name for name, item in exports(module).items() if not inspect.ismodule(item)]
-        links = ", ".join(f"{{py:obj}}`~{module}.{name}`" for name in names)
+        items = {name: item for name, item in exports(module).items() if not inspect.ismodule(item)}
+        links = ", ".join(f"{{py:obj}}`~{home_of(item)}.{name}`" for name, item in items.items())
         index += [f"## [{module}]({module}.rst)", "", summary, "", links, ""]
     index += ["```{toctree}", ":hidden:", "", *MODULES, "```"]
     (folder / "index.md").write_text("\n".join(index), "utf-8")
