@@ -100,24 +100,37 @@ def test_a_tie_that_rounding_broke_is_no_codeword(batch):
         assert (ta.solve(ta.BP(code, backend=backend), data).mean.argmax(-1) == 1).all()
 
 
-def test_a_sequential_step_is_one_parallel_step_for_each_check():
+RULES = [{}, {"rule": "min-sum"}, {"rule": "min-sum", "scale": 0.75}, {"offset": 0.3}]
+
+
+@pytest.mark.parametrize("rule", RULES[1:], ids=str)
+def test_the_other_rules_are_torchs(rule):
+    model = ta.LDPC(3, 6, "gaussian")
+    _, data = model.sample(120, 1.0, seed=0, batch=3, dtype=torch.float64)
+    layers = (ta.BP(model, damping=0.2, backend=name, **rule) for name in ("numba", "torch"))
+    assert_close(*(ta.solve(layer, data, max_steps=4, tol=0).mean for layer in layers))
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_a_sequential_step_is_one_parallel_step_for_each_check(rule):
     model = ta.LDPC(3, 6, "gaussian")
     _, data = model.sample(24, 1.0, seed=0, batch=2)
-    plain = ta.BP(backend="torch")
+    plain = ta.BP(model, backend="torch", **rule)
     state, checks = plain.init(data), data.factors[0].count
     for check in 2 * [*range(checks)]:
         is_own = torch.arange(6 * checks) % checks == check
         messages = plain(state, data).messages.where(is_own, state.messages)
         logs = data.fields.index_add(-2, data._ends(), messages.log().mT)
         state = dataclasses.replace(state, messages=messages, mean=logs.softmax(-1))
-    found = ta.solve(ta.BP(schedule="sequential"), data, max_steps=2, tol=0)
+    found = ta.solve(ta.BP(schedule="sequential", **rule), data, max_steps=2, tol=0)
     assert_close(found.mean, state.mean, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"backend": "numba", "rule": "min-sum"}, "needs torch"),
+        ({"backend": "numba", "scale": torch.tensor(0.9)}, "needs torch"),
+        ({"backend": "numba", "rule": "min-sum"}, "frames of one code"),
         ({"schedule": "sequential"}, "frames of one code"),
     ],
 )

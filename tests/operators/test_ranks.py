@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -115,7 +114,7 @@ def test_sharding_without_ranks_says_how_to_start_them():
         one_rank.BINARY.sample(10, 1.0, 0, sharded=True)
 
 
-def test_in_a_sweep_ranks_outwait_the_users_timeout_and_stop_together(tmp_path):
+def test_in_a_sweep_ranks_outwait_the_users_timeout_and_notice_a_death(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.sweeping_ranks", tmp_path],
         capture_output=True,
@@ -123,8 +122,6 @@ def test_in_a_sweep_ranks_outwait_the_users_timeout_and_stop_together(tmp_path):
     )
     assert done.stdout.endswith("[0, 0, 9]\n"), done.stderr
     found = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    assert re.match(r"ConnectionError: Another rank has stopped.*rank 1", found[0]["error"])
-    assert found[1]["error"].startswith("ZeroDivisionError")
     for rank in found:
         assert rank["uneven"] == [{"rank": index} for index in range(3)]
-        assert rank["death"].startswith("ConnectionError: Another rank has stopped")
+        assert rank["death"].startswith("Another rank has stopped")

@@ -29,11 +29,10 @@ class MirroredFactors(Mirrored):
         super().__init__(inner, torch.cat([images[:1].abs(), images]), state._least_odds)
         self.model, self.n = model, n
 
-    @torch.no_grad()
     def log_odds(self, state: Any) -> Tensor:
         beliefs = beliefs_of(self.model, state, self.n)
         odds = [_log_odds(beliefs, signs) for signs in self.mirrors[1:]]
-        return torch.stack([torch.zeros_like(odds[0]), *odds])
+        return torch.stack([torch.zeros_like(odds[0]), *odds]).detach()
 
     def reflected(self, state: Any, mirror: Tensor) -> Any:
         signs = self.model._units.vectors(mirror)

@@ -1,6 +1,5 @@
 """A raw table as AMP sees it: whitened, with a signal whose amplitude differs from row to row."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
@@ -73,7 +72,8 @@ class RawTable(Observations):
         self.first_snr = self._spike(found) / (self.sizes[0] * _largest(moments))
 
     def with_amplitudes(self, amplitudes: Sequence[Tensor]) -> Self:
-        other = copy.copy(self)
+        other = object.__new__(type(self))  # since `torch.compile` cannot follow `copy`
+        vars(other).update(vars(self))
         other.amplitudes = amplitudes
         return other
 

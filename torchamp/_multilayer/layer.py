@@ -1,7 +1,7 @@
 """Multi-layer approximate message passing."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import torch
@@ -130,20 +130,12 @@ class MultiLayerAMP(AMPLayer[MultiLayerState]):
             return starts.passed_up(self.model, *latent, matrices, scales, data._sketch)
 
     def _step(self, state: MultiLayerState, data: GLMData) -> Step[MultiLayerState]:
-        def remedied(down: Down, index: int) -> Step[Level]:
-            is_exact = self._is_exact(state._levels[index], index)
-            return _DampedLevel(Floored(down, Units()), self._weight(state), is_exact)
-
+        remedied = functools.partial(self._remedied, state)
         return _AdaptedLevels(PlainMultiLayer(self, self._matrices(data), remedied), self)
 
-    def change(self, old: MultiLayerState, new: MultiLayerState, data: GLMData) -> Tensor:
-        """Measure how far a step went.
-
-        Returns:
-            The largest change among the layers, since one may be exact while another still moves.
-        """
-        pairs: Iterable[tuple[Any, Any]] = zip(old._levels, new._levels, strict=True)
-        return torch.stack([AMPLayer.change(self, *pair, data) for pair in pairs]).amax(0)
+    def _remedied(self, state: MultiLayerState, down: Down, index: int) -> Step[Level]:
+        is_exact = self._is_exact(state._levels[index], index)
+        return _DampedLevel(Floored(down, Units()), self._weight(state), is_exact)
 
     def _diagnose(self, state: MultiLayerState, data: GLMData) -> dict[str, Tensor]:
         return checking.doubts(self.model, state, self._matrices(data), data.y)

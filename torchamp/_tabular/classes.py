@@ -70,7 +70,8 @@ def classify(
         return run.status is Status.CONVERGED, fit
 
     layers = [layer(density, _DAMPING) for density in densities]
-    best = best_run(layers, data, score=score, max_steps=min(max_steps, _TRIAL_STEPS), tol=tol)
+    limits: Any = {"max_steps": min(max_steps, _TRIAL_STEPS), "tol": tol}
+    best = best_run(layers, data, score=score, is_enough=lambda _: False, **limits)
     if best.status is not Status.CONVERGED:
         best = solve_quietly(layer(densities[0], _STEADY), data, max_steps=max_steps, tol=tol)
     return _in_table_units(table, data, best)
