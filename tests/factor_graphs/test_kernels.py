@@ -129,7 +129,7 @@ def test_a_sequential_step_is_one_parallel_step_for_each_check(rule):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"backend": "numba", "scale": torch.tensor(0.9)}, "needs torch"),
+        ({"backend": "numba", "scale": torch.tensor(0.9, requires_grad=True)}, "needs torch"),
         ({"backend": "numba", "rule": "min-sum"}, "frames of one code"),
         ({"schedule": "sequential"}, "frames of one code"),
     ],
