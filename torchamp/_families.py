@@ -1,17 +1,20 @@
 """The families of models: which layers solve each, and how one is chosen for the data."""
 
+from torchamp._bilinear.attempts import RandomAttempts
 from torchamp._bilinear.layer import BiGAMP
 from torchamp._bilinear.model import Dictionary
 from torchamp._coupling import layer as coupled
 from torchamp._coupling.model import CoupledGLM
 from torchamp._engine.family import Family
 from torchamp._factor_graphs import layer as graphs
+from torchamp._factor_graphs.attempts import GroupAttempts
 from torchamp._factor_graphs.model import GraphModel
-from torchamp._glm import choice, small_step
+from torchamp._glm import choice, refinement, small_step
 from torchamp._glm.em import GLMEM
 from torchamp._glm.gamp import GAMP
 from torchamp._glm.model import GLM
 from torchamp._glm.vamp import VAMP
+from torchamp._low_rank.attempts import SpectralAttempt
 from torchamp._low_rank.em import LowRankEM
 from torchamp._low_rank.layer import LowRankAMP
 from torchamp._low_rank.model import LowRankModel
@@ -26,13 +29,14 @@ TABLE = (
         default_layer=choice.default_layer,
         choose=choice.choose,
         choose_again=choice.choose_again,
+        refine=refinement.refined,
         em=GLMEM,
         kernel=small_step.kernel,
     ),
     Family(CoupledGLM, (coupled.CoupledAMP,), choose=coupled.choose),
     Family(MultiLayer, (multilayer.MultiLayerAMP,), choose=multilayer.choose),
-    Family(LowRankModel, (LowRankAMP,), em=LowRankEM),
+    Family(LowRankModel, (LowRankAMP,), attempts=SpectralAttempt, em=LowRankEM),
     Family(SherringtonKirkpatrick, (TAP,)),
-    Family(Dictionary, (BiGAMP,)),
-    Family(GraphModel, (graphs.BP,), kernel=graphs.kernel),
+    Family(Dictionary, (BiGAMP,), attempts=RandomAttempts, tol=1e-3),
+    Family(GraphModel, (graphs.BP,), attempts=GroupAttempts, kernel=graphs.kernel),
 )

@@ -11,7 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from torchamp._bilinear.estimator import AMPDictionaryLearning
+from torchamp._bilinear.estimator import AMPDictionaryLearning, seed_of
+from torchamp._bilinear.imputer import AMPCompletion
 from torchamp._engine.result import Status
 from torchamp._factor_graphs import communities
 from torchamp._storage.record import enrol
@@ -19,7 +20,13 @@ from torchamp._tabular import classify, regress
 from torchamp._tabular.regression import MAX_STEPS
 from torchamp._tabular.table import checked_weights
 
-__all__ = ["AMPClassifier", "AMPDictionaryLearning", "AMPRegressor", "BPCommunities"]
+__all__ = [
+    "AMPClassifier",
+    "AMPCompletion",
+    "AMPDictionaryLearning",
+    "AMPRegressor",
+    "BPCommunities",
+]
 
 _INPUTS: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 
@@ -148,8 +155,8 @@ class AMPClassifier(ClassifierMixin, _Estimator):
         P(classes_[1] | x) = sigmoid(intercept + w . x)
         P(classes_[k] | x) = softmax(intercepts + W x)[k]
 
-    With more than two, the method is `VAMP`, and a sparse prior keeps or drops a feature for all
-    classes at once.
+    With more than two, a sparse prior keeps or drops a feature for all classes at once. A small
+    table then gets expectation propagation, and a large one `VAMP`.
 
     Args:
         prior, max_iter, tol: as in `AMPRegressor`.
@@ -169,6 +176,8 @@ class AMPClassifier(ClassifierMixin, _Estimator):
     ['yes']
     """
 
+    _present: np.ndarray | None = None  # the classes that had weight, if some may have had none
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the posterior of the weights. It warns unless `status_` is `CONVERGED`.
 
@@ -184,20 +193,32 @@ class AMPClassifier(ClassifierMixin, _Estimator):
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) != 2:
             check_classification_targets(y)
-        if len(classes) > 2 and sample_weight is not None:  # a class with no weight is not there
+        self.classes_ = classes
+        self._present = None
+        if len(classes) > 2 and sample_weight is not None:  # a class with no weight is never chosen
             weights = checked_weights(sample_weight, len(y))
             X, sample_weight = X[weights > 0], weights[weights > 0]
-            classes, codes = np.unique(y[weights > 0], return_inverse=True)
+            self._present, codes = np.unique(codes[weights > 0], return_inverse=True)
+            classes = classes[self._present]
         if len(classes) < 2:
             raise ValueError("y has only 1 class, and a classifier needs two or more.")
-        if len(classes) > 2:
-            self._fit(X, codes, sample_weight, classify).classes_ = classes
+        if len(self.classes_) > 2:
+            self._fit(X, codes, sample_weight, classify)
+            self.coef_, self.coef_std_ = self._for_all(self.coef_), self._for_all(self.coef_std_)
+            self.intercept_ = self._for_all(self.intercept_, -np.inf)
             return self
-        binary = functools.partial(regress, is_binary=True)
-        self._fit(X, 2 * codes - 1, sample_weight, binary).classes_ = classes
+        self._fit(X, 2 * codes - 1, sample_weight, functools.partial(regress, is_binary=True))
         self.coef_, self.coef_std_ = self.coef_[None], self.coef_std_[None]
         self.intercept_ = np.array([self.intercept_])
         return self
+
+    def _for_all(self, values: np.ndarray, absent: float = 0.0) -> np.ndarray:
+        """From a row for each class that had weight, to one for each of `classes_`."""
+        if self._present is None:
+            return values
+        filled = np.full((len(self.classes_), *values.shape[1:]), absent)
+        filled[self._present] = values
+        return filled
 
     def predict(self, X: Any) -> np.ndarray:
         """Choose the class with the highest `predict_proba`.
@@ -210,7 +231,7 @@ class AMPClassifier(ClassifierMixin, _Estimator):
         """
         X = self._inputs(X)
         if len(self.classes_) > 2:
-            return self.classes_[self._posterior.probabilities(X).argmax(-1)]
+            return self.classes_[self._for_all(self._posterior.probabilities(X).T).argmax(0)]
         return self.classes_[(self._posterior.field(X) > 0).astype(int)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -223,19 +244,45 @@ class AMPClassifier(ClassifierMixin, _Estimator):
             The probabilities, (M, classes), in the order of `classes_`.
         """
         X = self._inputs(X)
-        return self._posterior.probabilities(X)
+        return self._for_all(self._posterior.probabilities(X).T).T
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Compute the logarithm of `predict_proba`.
+
+        Args:
+            X: new rows, (M, N).
+
+        Returns:
+            (M, classes), with -inf for a class that had no weight.
+        """
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Compute scores that rank rows and classes as `predict_proba` does.
+
+        Args:
+            X: new rows, (M, N).
+
+        Returns:
+            For two classes, the log odds of the second, (M,). For more, the finite logarithm of
+            each one's probability, (M, classes).
+        """
+        logs = np.log(self.predict_proba(X).clip(min=np.finfo(float).tiny))
+        return logs if logs.shape[1] > 2 else logs[:, 1] - logs[:, 0]
 
 
 class BPCommunities(ClusterMixin, BaseEstimator):
     """The groups of a network, by belief propagation on a block model whose parameters it learns.
 
     `fit` takes an adjacency matrix, sparse or dense, or a NetworkX graph, whose nodes keep their
-    order. Directions, weights, loops and repeats are ignored. A doubtful fit gives a warning.
+    order. Directions, loops and repeats are ignored. A doubtful fit gives a warning.
 
     Args:
         n_groups: how many groups to look for.
         degree_corrected: let each node have its own degree. Without that, the groups of a real
             network are often its hubs and its leaves.
+        weighted: let the weights of the edges tell of the groups too. Only their order counts.
         max_iter, tol: the most steps of BP, and the change in the marginals at which it stops.
         random_state: the seed of the spectral start.
 
@@ -252,16 +299,19 @@ class BPCommunities(ClusterMixin, BaseEstimator):
     1.0
     """
 
+    weighted = False  # for an estimator that was stored before there was a choice
+
     def __init__(
         self,
         n_groups: int = 2,
         *,
         degree_corrected: bool = True,
+        weighted: bool = True,
         max_iter: int = communities.MAX_STEPS,
         tol: float = communities.TOLERANCE,
-        random_state: int = 0,
+        random_state: Any = 0,
     ) -> None:
-        self.n_groups, self.degree_corrected = n_groups, degree_corrected
+        self.n_groups, self.degree_corrected, self.weighted = n_groups, degree_corrected, weighted
         self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
 
     def fit(self, X: Any, y: None = None) -> Self:
@@ -278,9 +328,10 @@ class BPCommunities(ClusterMixin, BaseEstimator):
             X,
             self.n_groups,
             degree_corrected=self.degree_corrected,
+            weighted=self.weighted,
             max_steps=self.max_iter,
             tol=self.tol,
-            seed=self.random_state or 0,
+            seed=seed_of(self.random_state or 0),
         )
         self.status_, self.doubts_ = found.status, found.doubts
         for doubt in found.doubts:

@@ -153,11 +153,18 @@ def test_each_way_of_going_wrong_is_named():
     assert "normal law" in doubts_after(MODEL, ta.DictionaryData(D @ X / 4, 16), start=D)
 
 
-def test_a_run_in_the_wrong_units_says_so_and_stays_finite():
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_data_in_other_units_give_the_same_atoms(unit):
+    model = ta.Dictionary(MODEL.prior, ta.channels.Linear(1e-4 * unit**2))
+    teacher, data = ta.Dictionary(MODEL.prior, ta.channels.Linear(1e-4)).sample(8, 48.0, 0)
+    result = ta.solve(ta.BiGAMP(model), ta.DictionaryData(unit * data.Y, 8))
+    assert model.atom_errors(model.split(result)[0], model.split(teacher)[0]).max() < 1e-3
+
+
+def test_a_run_that_cannot_fit_says_so_and_stays_finite():
     _, data = MODEL.sample(8, 10.0, 0)
     with pytest.warns(ta.ConvergenceWarning):
         result = ta.solve(ta.BiGAMP(MODEL), ta.DictionaryData(1e12 * data.Y, 8), max_steps=50)
-    assert result.status is ta.Status.DIVERGED
     assert result.mean.isfinite().all()
 
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import torchamp as ta
 from tests.support.events import read_scalars
+from torchamp._engine.loop import solve_quietly
 from torchamp.graphs import Clause, Parity, Table
 
 MODELS = [
@@ -140,7 +141,7 @@ def test_the_error_that_bp_expects_is_the_one_it_makes(model, control):
     """Nishimori's identity. For quiet SAT, it fails in a run that ends at the mirror image."""
     n = 1500
     teacher, data = model.sample(n, control, seed=0, batch=4)
-    result = ta.solve(ta.BP(model, backend="torch"), data, tol=1e-4)
+    result = solve_quietly(ta.BP(model, backend="torch"), data, tol=1e-4)
     error = ta.metrics.evaluate(model, result, teacher).mse
     assert (error < 0.6).all()
     assert_close(error, result.mean_variance, rtol=0, atol=3 / math.sqrt(n))

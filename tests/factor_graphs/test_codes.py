@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import torchamp as ta
+from torchamp._engine.loop import solve_quietly
 from torchamp._factor_graphs import binary_algebra
 from torchamp._factor_graphs.codes import incidence
 
@@ -61,7 +62,8 @@ def test_erasures_are_filled_as_by_peeling(noise):
     matrix, is_erased = matrix_of(data), data.fields.isfinite().all(-1).numpy()
     while (lone := matrix[(matrix & is_erased).sum(1) == 1]).size:
         is_erased = is_erased & ~lone.any(0)
-    result = ta.solve(ta.BP(model), data)
+    result = solve_quietly(ta.BP(model), data)
+    assert result.status is (ta.Status.UNRELIABLE if is_erased.any() else ta.Status.CONVERGED)
     expected = torch.where(torch.tensor(is_erased)[:, None], 0.5, teacher)
     assert_close(result.mean, expected, rtol=0, atol=1e-5)
     wrong = ta.metrics.evaluate(model, result, teacher).misclassification

@@ -13,6 +13,7 @@ from scipy.stats import binom
 import theory
 import torchamp as ta
 from theory._factor_graphs import density_evolution
+from torchamp._engine.loop import solve_quietly
 
 IRREGULAR = {2: 0.106257, 3: 0.486659, 11: 0.010390, 20: 0.396694}, {8: 0.5, 9: 0.5}
 DECISIONS = 2e-4  # the grid blurs ties, so it costs the misclassification more than the mse
@@ -29,7 +30,7 @@ def run_bp(model, control, n, informed=False):
     """BP's errors and its free entropy."""
     teacher, data = model.sample(n, control, seed=0)
     layer = ta.BP(model, start=teacher if informed else "auto")
-    result = ta.solve(layer, data, tol=1e-3, max_steps=300)
+    result = solve_quietly(layer, data, tol=1e-3, max_steps=300)
     errors = ta.metrics.evaluate(model, result, teacher)
     return [float(x) for x in (errors.mse, errors.misclassification, result.free_entropy(data))]
 

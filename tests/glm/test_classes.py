@@ -212,7 +212,7 @@ def test_a_wide_table_gives_up_its_few_features():
 
 def test_constant_features_leave_the_shares_of_the_classes():
     ours = AMPClassifier().fit(np.ones((5, 2)), list("abccd"), sample_weight=[1, 3, 2, 2, 0])
-    assert ours.predict_proba([[1, 1]])[0] == pytest.approx([1 / 8, 3 / 8, 4 / 8])
+    assert ours.predict_proba([[1, 1]])[0] == pytest.approx([1 / 8, 3 / 8, 4 / 8, 0])
 
 
 def test_fit_and_predict_take_any_number_of_classes(torchamp, tmp_path):

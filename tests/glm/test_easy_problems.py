@@ -69,4 +69,4 @@ def test_the_length_that_sign_hides_settles_where_the_prior_puts_it(layer):
     result = ta.solve(layer(model, start=1.3 * teacher, start_variance=0.01), data, max_steps=250)
     assert result.status is ta.Status.CONVERGED
     # The posterior of |x|^2 is the prior's chi-squared law, whatever the labels.
-    assert (result.mean.square() + result.variance).mean() == pytest.approx(1, abs=0.01)
+    assert (result.mean.square() + result.state.variance).mean() == pytest.approx(1, abs=0.01)

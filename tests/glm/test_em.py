@@ -104,7 +104,7 @@ def test_noiseless_data_are_recovered_exactly():
 
 @pytest.mark.parametrize(
     ("model", "learn"),
-    [(ta.GLM(Rademacher(), Sign()), None), (SPARSE, ["density"]), (SPARSE, ["channel.flip"])],
+    [(SPARSE, []), (SPARSE, ["density"]), (SPARSE, ["channel.flip"])],
 )
 def test_what_cannot_be_learned_is_refused(model, learn):
     with pytest.raises(ValueError, match="EM can learn"):

@@ -161,7 +161,9 @@ def drawn(name, model=None):
 
 
 def stepped(layer, data, state=None):
-    return ta.solve(layer, data, max_steps=3, tol=0, state=state)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Decoding failed")
+        return ta.solve(layer, data, max_steps=3, tol=0, state=state)
 
 
 def use_model(name, model):

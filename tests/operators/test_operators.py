@@ -67,6 +67,7 @@ def test_runs_agree(build, layer):
     model, *pair = problem(build, 128, torch.float64, (2,))
     # The fixed point of the mean hardly depends on the size that is estimated for the entries.
     atol = 0.02 if isinstance(pair[0].F, Custom) and layer is ta.GAMP else 1e-6
+    atol = 1e-3 if isinstance(pair[0].F, Compact) else atol  # which adds its rounding to the noise
     found, expected = (ta.solve(layer(model), data, max_steps=25, tol=0) for data in pair)
     assert_close(found.mean, expected.mean, rtol=0, atol=atol)
     assert_close(found.predict(pair[0].F), found.predict(pair[1].F))

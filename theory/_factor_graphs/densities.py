@@ -15,6 +15,9 @@ from scipy.special import expit
 
 CERTAIN = 700.0  # the size in the last bin
 _BINS, _LARGEST, _EVEN_UP_TO = 160, 30.0, 1.0  # bins widen in proportion beyond the last number
+# Near 0 the entropy is quadratic in the size, and the chance of an error linear. So there are more
+# bins there, at these multiples of the first width.
+_NEAR_ZERO = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 3 / 2, 5 / 2)
 _NORMAL = np.linspace(-8, 8, 401)
 _NORMAL_WEIGHTS = np.exp(-(_NORMAL**2) / 2) / np.exp(-(_NORMAL**2) / 2).sum()
 
@@ -118,4 +121,4 @@ def densities_for(kind: str) -> Densities:
     if kind == "erasure":
         return Densities(np.array([0, CERTAIN]))
     sizes = _EVEN_UP_TO * np.sinh(np.linspace(0, math.asinh(_LARGEST / _EVEN_UP_TO), _BINS - 1))
-    return Densities(np.append(sizes, CERTAIN))
+    return Densities(np.sort([*sizes, *(sizes[1] * np.array(_NEAR_ZERO)), CERTAIN]))

@@ -153,7 +153,8 @@ class _Coordinates:
 
 def _tamed(sides: Sides, message: Message) -> Message:
     """As in AMP, A is never negative. And a symmetric point is left, if it is unstable."""
-    noise, signal = message.noise.clamp(min=_LEAST_NOISE / sides.rho), message.signal
+    noise = message.noise.clamp(min=_LEAST_NOISE * sides.fineness / sides.rho)
+    signal = message.signal
     if sides.prior.has_zero_mean() and sides.channel.is_sign_symmetric():
         signal = torch.maximum(signal.abs(), NUDGE * (noise / sides.rho).sqrt())
     return Message(message.A.clamp(min=1e-200), signal, noise)

@@ -27,6 +27,7 @@ from torchamp.priors import L1, Prior
 _OFFSETS = both_sides(3.5, 9, 30)  # in standard deviations
 _FAINTEST = 1e-12  # signal / sqrt(noise), for weights of unit size
 _LEAST_VARIANCE = 1e-13  # likewise
+_FINEST = 1e-18  # that the floors may be lowered by
 # Beyond this A E x^2, the terms of that order are too large to leave to rounding.
 _SHARP = 1e4
 
@@ -54,10 +55,17 @@ class Sides:
         self._centres, self._spreads = float64(self.prior.quadrature_landmarks()).T
         self.linear = linear_part(self.channel, self.rho, float64([0.0]))
         priors = [prior for prior in (self.prior, step.prior) if not prior.is_penalty]
-        self.floor = self.rho * max(
-            _LEAST_VARIANCE,
-            *(1 / prior.largest_precision for prior in priors),
-            *(channel.smallest_variance for channel in (self.channel, step.channel)),
+        # A noiseless LASSO errs by about its penalty, so a small one needs finer floors.
+        penalty = as_float("penalty", getattr(step.prior, "penalty", 1e100))
+        self.fineness = min(1.0, max(penalty**2 * self.rho, _FINEST))
+        self.floor = (
+            self.fineness
+            * self.rho
+            * max(
+                _LEAST_VARIANCE,
+                *(1 / prior.largest_precision for prior in priors),
+                *(channel.smallest_variance for channel in (self.channel, step.channel)),
+            )
         )
         self.tolerance = 1e-7 if step.denoiser is None else 1e-5
         if not isinstance(step.channel, Linear):

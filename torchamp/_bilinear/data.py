@@ -59,6 +59,13 @@ class DictionaryData:
         return self.Y.shape[:-2]
 
     @functools.cached_property
+    def _power(self) -> torch.Tensor:
+        """The mean square of the known entries, (*batch,)."""
+        share = 1 if self.observed is None else self.observed.to(self.Y.dtype).mean((-2, -1))
+        with torch.inference_mode(False):
+            return self.Y.detach().square().mean((-2, -1)) / share
+
+    @functools.cached_property
     def _sketch(self) -> Sketch:
         return sketch(self.Y)
 

@@ -40,12 +40,15 @@ def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[
     }
     if model._hides_rotations():
         return found
-    advice = "Try another seed, more cooling or more samples."
+    advice = "Give more samples, or more cooling."
     uses = getattr(model.prior, "density", 1) * samples
     found[
         f"Only about {uses:.0f} samples use each atom, too few to tell a true atom from a blend. "
-        "Give more samples, or see whether another seed finds the same atoms."
-    ] = torch.full(data.batch_shape, bool(uses < _LEAST_USES), device=data.Y.device)
+        "No second start found the same atoms. Give more samples."
+    ] = (
+        torch.full(data.batch_shape, bool(uses < _LEAST_USES), device=data.Y.device)
+        > state._is_confirmed
+    )
     D = normalize(parts(state.mean, data)[0], dim=-2)
     closest = 1 - (D.mT @ D).square().triu(1).amax((-2, -1))
     found[f"Two atoms are all but the same. {advice}"] = closest < twin_limit(sensors, data.atoms)

@@ -16,6 +16,7 @@ from torchamp._core.arguments import as_count
 from torchamp._engine.result import Status
 
 _PRECISIONS = [np.float64, np.float32]
+_SEEDS = 2**31 - 1
 
 
 class AMPDictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -72,7 +73,7 @@ class AMPDictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
             X.T,
             as_count("n_components", count),
             as_count("max_starts", self.max_starts, AGREEING),
-            _generator(self.random_state),
+            np.random.default_rng(seed_of(self.random_state)),
         )
         if not self.converged_:
             message = " ".join(["No dictionary was found.", *found.doubts])
@@ -137,7 +138,10 @@ class AMPDictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         return tags
 
 
-def _generator(random_state: Any) -> np.random.Generator:
-    if not isinstance(random_state, numbers.Integral | np.random.Generator):
-        random_state = check_random_state(random_state).randint(2**31 - 1)
-    return np.random.default_rng(random_state)
+def seed_of(random_state: Any) -> Any:
+    """From whatever scikit-learn takes as a `random_state`, or a NumPy generator."""
+    if isinstance(random_state, numbers.Integral):
+        return random_state
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(_SEEDS))
+    return check_random_state(random_state).randint(_SEEDS)

@@ -1,5 +1,6 @@
 """AMP for a product of two unknown matrices."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -20,11 +21,13 @@ from torchamp._engine.layer import Layer
 from torchamp._engine.origins import require_own_data
 from torchamp._engine.step import InPasses, Pass, Step
 from torchamp._remedies.damped import Damped
+from torchamp.channels import Linear
 
 _DAMPING = 0.75
 # The heat, as a share of E z^2, falls geometrically between these while the run cools,
 _HOT, _COOL = 0.3, 0.01
 _QUENCH = 0.85  # and from then on by this factor in each step.
+_OTHER_UNITS = 10.0  # a ratio of powers beyond which Y is not in the units of the priors
 _START_VARIANCE = 0.1  # of an entry of a random D, as a share of its prior's
 
 
@@ -40,8 +43,9 @@ class BiGAMP(Layer[BiGAMPState]):
     and likewise for D. Squares are taken entry by entry, and g and dg are 0 where Y is missing.
 
     From a random start no atom is found unless the `heat`, an extra noise, falls slowly. A run
-    stops once it is gone and the atoms and most codes are still. With few sensors, some samples'
-    codes never are, and they keep the atoms trembling, so use tol=1e-3.
+    stops once it is gone and the atoms and most codes are still. If it ends in doubt, `solve` tries
+    other starts. Linear data that are ten times stronger or weaker than the priors say are taken
+    to be in other units, and the prior of the codes is scaled to match.
 
     Args:
         model: a `Dictionary`.
@@ -58,7 +62,7 @@ class BiGAMP(Layer[BiGAMPState]):
     >>> import torchamp as ta
     >>> model = ta.Dictionary(ta.priors.GaussBernoulli(0.15), ta.channels.Linear(1e-4))
     >>> teacher, data = model.sample(n=16, alpha=32.0, seed=0)
-    >>> result = ta.solve(BiGAMP(model), data, tol=1e-3)
+    >>> result = ta.solve(BiGAMP(model), data)
     >>> result.status.name, ta.metrics.evaluate(model, result, teacher).misclassification.item()
     ('CONVERGED', 0.0)
     """
@@ -97,7 +101,8 @@ class BiGAMP(Layer[BiGAMPState]):
         if not Y.is_meta:
             model.channel._check_labels(labels_of(model, data))
         shape = (*data.batch_shape, Y.shape[-1], data.atoms)
-        codes, code_variance = (part.expand(shape) for part in model.prior.mean_and_variance(Y))
+        (a, v), unit = model.prior.mean_and_variance(Y), self._unit(data)[..., None, None]
+        codes, code_variance = (unit * a).expand(shape), (unit.square() * v).expand(shape)
         D = self._first_atoms(data)
         share = _START_VARIANCE * isinstance(self.start, str)
         atom_variance = (share * model.atom_prior.mean_and_variance(Y)[1]).expand_as(D)
@@ -114,6 +119,7 @@ class BiGAMP(Layer[BiGAMPState]):
             V=zeros,
             _clock=Y.new_zeros(data.batch_shape),
             _origin=data._sketch,
+            _is_confirmed=Y.new_zeros(data.batch_shape, dtype=torch.bool),
         )
 
     def _first_atoms(self, data: DictionaryData) -> Tensor:
@@ -135,16 +141,28 @@ class BiGAMP(Layer[BiGAMPState]):
 
     def _step(self, state: BiGAMPState, data: DictionaryData) -> Step[BiGAMPState]:
         least = max(torch.finfo(data.Y.dtype).eps, self.model.channel.smallest_variance)
-        heat = self._power(data) * (self._heat(state)[..., None, None] + least)
-        plain, weight = PlainBiGAMP(self.model, heat), constant(self.damping, data.Y)
+        heat = (self._power(data) * (self._heat(state) + least))[..., None, None]
+        plain, weight = (
+            PlainBiGAMP(self.model, heat, self._unit(data)[..., None, None]),
+            constant(self.damping, data.Y),
+        )
         of_variances = weight * (state._clock > 0)  # the first have nothing to be damped towards
         variances = Damped(Pass(plain.variances), of_variances, ("R", "V"))
         scores = Damped(Damped(Pass(plain.scores), weight, ("g", "_memory")), of_variances, ("c",))
         return Warmed(InPasses(plain, [variances, scores, plain]))
 
     def _power(self, data: DictionaryData) -> Tensor:
-        """E z^2, for a D or an X of zero mean."""
-        return self.model.prior.second_moment(data.Y) * self.model.atom_prior.second_moment(data.Y)
+        """E z^2, (*batch,), for a D or an X of zero mean."""
+        return _prior_power(self.model, data) * self._unit(data).square()
+
+    def _unit(self, data: DictionaryData) -> Tensor:
+        """That of the codes, (*batch,). It is 1, unless linear data are clearly in other units."""
+        channel, power = self.model.channel, _prior_power(self.model, data)
+        if not isinstance(channel, Linear):
+            return power.new_ones(data.batch_shape)
+        ratio = data._power / (power + constant(channel.noise, power)).detach()
+        is_other = (ratio > _OTHER_UNITS) | ((ratio < 1 / _OTHER_UNITS) & (ratio > 0))
+        return torch.where(is_other, ratio, 1).sqrt()
 
     def _heat(self, state: BiGAMPState) -> Tensor:
         progress = ((state._clock + 1) / (self.cooling + 1)).clamp(max=1)
@@ -175,7 +193,13 @@ class BiGAMP(Layer[BiGAMPState]):
 
     def doubts(self, state: BiGAMPState, data: DictionaryData) -> dict[str, Tensor]:
         with full_precision(data.Y):
-            return doubts(self.model, state, data)
+            unit = self._unit(data)[..., None, None]  # the checks read only the codes' A and B
+            seen = dataclasses.replace(state, A=unit**2 * state.A, B=unit * state.B)
+            return doubts(self.model, seen, data)
 
     def extra_repr(self) -> str:
         return describe(self)
+
+
+def _prior_power(model: Dictionary, data: DictionaryData) -> Tensor:
+    return model.prior.second_moment(data.Y) * model.atom_prior.second_moment(data.Y)

@@ -12,6 +12,10 @@ from torchamp._bilinear.searches import Consensus
 from torchamp._bilinear.tails import Tails, learn_tails
 from torchamp._engine.result import Status
 
+# A sample is wild if it is this many times as long as the longest of this share of the samples.
+_WILD, _USUAL, _SCREENINGS = 2.0, 0.98, 3
+_ROUNDING = 1e-12
+
 
 class Learned(NamedTuple):
     components: np.ndarray  # unit columns, the strongest first
@@ -49,7 +53,7 @@ def learn(Y: np.ndarray, count: int, most_starts: int, rng: np.random.Generator)
     """`count` atoms for the columns of Y."""
     if not (peak := float(np.abs(Y).max())):
         raise ValueError("Every entry is zero, so there is no dictionary to learn.")
-    Y = Y / peak  # so that no square overflows
+    Y = _without_wild_samples(Y / peak)  # in units in which no square overflows
     basis = np.eye(len(Y)) if len(Y) <= count else np.linalg.eigh(Y @ Y.T)[1][:, -count:]
     projected = basis.T @ Y
     scale = float(np.sqrt(np.square(projected).mean()))
@@ -77,3 +81,18 @@ def learn(Y: np.ndarray, count: int, most_starts: int, rng: np.random.Generator)
         parameters=parameters,
         tails=learn_tails(projected, parameters),
     )
+
+
+def _without_wild_samples(Y: np.ndarray) -> np.ndarray:
+    """A wild cell has the energy to take an atom for itself, and leaving out a sample costs little.
+
+    Samples are measured in units of their covariance, so that no sensor's own units hide one.
+    """
+    for _ in range(_SCREENINGS):  # a wilder sample may mask another
+        _, values, modes = np.linalg.svd(Y, full_matrices=False)
+        lengths = np.linalg.norm(modes[values > _ROUNDING * values[0]], axis=0)
+        is_wild = lengths > _WILD * np.quantile(lengths[lengths > _ROUNDING], _USUAL)
+        if not is_wild.any():
+            break
+        Y = Y[:, ~is_wild]
+    return Y

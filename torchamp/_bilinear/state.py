@@ -1,6 +1,7 @@
 """What bilinear AMP carries from step to step."""
 
 import dataclasses
+from typing import Any
 
 from torch import Tensor
 
@@ -27,6 +28,7 @@ class BiGAMPState(HasUpgrades):
     V: Tensor  # its variance
     _clock: Tensor  # steps so far, (*batch,)
     _origin: Sketch | None = dataclasses.field(default=None, metadata=SHARED)
+    _is_confirmed: Any = False  # whether another start found the same atoms, (*batch,)
 
 
 def parts(stacked: Tensor, data: DictionaryData) -> tuple[Tensor, Tensor]:

@@ -26,8 +26,9 @@ class EM(Layer[Any]):
         layer: `GAMP` or `VAMP`; or `LowRankAMP`, for a matrix.
         learn: for a GLM, any of the `parameter_ranges` of the prior and the channel, named as in
             "prior.density". By default, all that a part of your own declares; and of a built-in
-            one, its density, variance, scale, noise and flip, unless 0. But `Sign`, `Argmax` and
-            sign committees cannot reveal the prior's scale. A `GaussianMixture` learns its probs,
+            one, its density, variance, scale, noise and flip. A noise or a flip rate of 0 stays 0,
+            unless the channel would then allow for no error at all. `Sign`, `Argmax` and sign
+            committees cannot reveal the prior's scale. A `GaussianMixture` learns its probs,
             variances and nonzero means. For a spiked matrix, "noise" and any of "row_scales",
             "column_scales" and "offsets"; by default all.
 

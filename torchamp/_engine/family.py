@@ -18,6 +18,9 @@ class Family(NamedTuple):
         choose: from a model and data to the layer that suits them, if that depends on the data.
         choose_again: from the layer that was chosen, whose run is in doubt, and the data, to a
             better layer or None.
+        attempts: from a layer and data to their `Attempts`.
+        refine: from a layer, its result and the data, to the result with what its steps leave out.
+        tol: the default, for a family whose runs never get as still as rounding allows.
         em: from a layer and the names to learn, the layer that `EM` runs.
         kernel: from a layer, a state and data to a `Backend` that takes whole steps outside torch,
             or to None where it cannot.
@@ -28,6 +31,9 @@ class Family(NamedTuple):
     default_layer: Callable[[Any], type] | None = None
     choose: Callable[[Any, Any], Any] | None = None
     choose_again: Callable[[Any, Any], Any] | None = None
+    attempts: Callable[[Any, Any], Any] | None = None
+    refine: Callable[[Any, Any, Any], Any] | None = None
+    tol: float | None = None
     em: Callable[[Any, Any], Any] | None = None
     kernel: Callable[[Any, Any, Any], Any] | None = None
 

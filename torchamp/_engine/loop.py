@@ -12,6 +12,7 @@ from torchamp._core.arguments import as_count
 from torchamp._core.devices import require_cuda
 from torchamp._engine import origins
 from torchamp._engine.backends import backend_for
+from torchamp._engine.family import family_of
 from torchamp._engine.layer import Layer, as_layer
 from torchamp._engine.model import Model
 from torchamp._engine.result import Result
@@ -45,9 +46,11 @@ def solve(
         layer: a model, for which `model.layer_for(data)` chooses the layer and its remedies. Or a
             layer, which is then run as it is. If the checks after a run find what the choice had
             missed, the run starts again with a better layer.
-        max_steps: the most steps to take.
+        max_steps: the most steps from one start. Where a family may stick at a poor fixed point,
+            further starts are tried, and the best is kept. The result counts the steps of all.
         tol: a member stops once a step moves its estimate by less than this, relative to the
-            estimate's size: by default 3e-6 in float32 and 1e-9 in float64. With 0 it never does.
+            estimate's size: by default 3e-6 in float32 and 1e-9 in float64, or 1e-3 for a
+            dictionary. With 0 it never does.
         monitor: called with the result of every step, such as a `Monitor`.
         cuda_graph: record a step once and replay it, for problems too small to keep a GPU busy.
         compile: fuse the step with `torch.compile`, which takes up to a minute for each model and
@@ -59,10 +62,10 @@ def solve(
         `doubts`, and with a `ConvergenceWarning`.
     """
     options = _Options(max_steps, tol, cuda_graph, compile, state, may_skip=monitor is None)
-    for run in _progress(layer, data, options, stacklevel=3):
+    for report in _progress(layer, data, options, stacklevel=3):
         if monitor is not None:
-            monitor(run.result())
-    return run.result()
+            monitor(result := report())
+    return report() if monitor is None else result
 
 
 def solve_quietly(
@@ -74,8 +77,8 @@ def solve_quietly(
     state: Any = None,
 ) -> Result:
     """`solve` with no warning, for a caller that reports the status and the doubts itself."""
-    *_, run = _progress(layer, data, _Options(max_steps, tol, state=state), stacklevel=None)
-    return run.result()
+    *_, report = _progress(layer, data, _Options(max_steps, tol, state=state), stacklevel=None)
+    return report()
 
 
 def iterate(
@@ -100,7 +103,7 @@ def iterate(
     ['RUNNING', 'RUNNING', 'MAX_STEPS']
     """
     options = _Options(max_steps, tol, cuda_graph, compile, state, may_skip=False)
-    return (run.result() for run in _progress(layer, data, options, stacklevel=3))
+    return (report() for report in _progress(layer, data, options, stacklevel=3))
 
 
 def run_through(layer: Layer[Any], data: Any, state: Any, steps: Sequence[Stepper]) -> Run:
@@ -123,23 +126,29 @@ class _Options(NamedTuple):
 
 def _progress(
     given: Layer[Any] | Model, data: Any, options: _Options, stacklevel: int | None
-) -> Iterator[Run]:
-    """The run after each step. Bad input is refused at once. With no `stacklevel`, none warns."""
+) -> Iterator[Callable[[], Result]]:
+    """After each step, what gives its result. With no `stacklevel`, there is no warning."""
     layer, choose_again = given, None
     if isinstance(given, Model):
         layer, is_ours = given.layer_for(data), type(given).layer_for is Model.layer_for
         choose_again = given._family.choose_again if is_ours and options.state is None else None
 
-    def to_the_end(run: Run, steps: Iterator[None]) -> Iterator[Run]:
-        yield from (run for _ in steps)
+    def to_the_end(run: Run, steps: Iterator[None]) -> Iterator[Callable[[], Result]]:
+        yield from (run.result for _ in steps)
         if run.doubts and choose_again and (better := choose_again(run.layer, data)):
             run, steps = _begin(better, data, options)
-            yield from (run for _ in steps)
+            yield from (run.result for _ in steps)
+        attempts = family_of(type(run.layer)).attempts
+        if attempts and run.tol > 0 and options.state is None and not run.status.is_meta:
+            again = run.start_again(
+                attempts(run.layer, data), options.max_steps, options.cuda_graph
+            )
+            yield from (run.result for _ in again)
         if stacklevel is not None and (complaint := run.complaint()):
             warnings.warn(complaint, ConvergenceWarning, stacklevel=stacklevel)
-        yield run
+        yield run.final_result
 
-    return to_the_end(*_begin(as_layer(layer), data, options))
+    return to_the_end(*_begin(as_layer(layer), data, options))  # which refuses bad input at once
 
 
 def _begin(layer: Layer[Any], data: Any, options: _Options) -> tuple[Run, Iterator[None]]:

@@ -35,7 +35,7 @@ def statuses(codes: Tensor) -> Any:
     return np.array(list(Status), dtype=object)[codes.cpu().numpy()]
 
 
-class _WithArrays:
+class WithArrays:
     """A batch's steps and statuses are stored as lists, which the default `torch.load` takes."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ class _WithArrays:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Training(_WithArrays):
+class Training(WithArrays):
     """How `fit` went, or is going.
 
     Attributes:
@@ -70,7 +70,7 @@ class Training(_WithArrays):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Result(_WithArrays):
+class Result(WithArrays):
     """Where a run ended. For AMP, that is the posterior as it sees it.
 
     Attributes:
@@ -81,8 +81,8 @@ class Result(_WithArrays):
         status: a `Status`, or for a batch a NumPy array of them.
         model: the model that the run assumed, if its layer has one.
         state: the layer's last state, from which `solve(layer, data, state=)` goes on.
-        field_variance: for correlated inputs, that of the teacher's field on a typical new one,
-            (*batch,) or (*batch, K, K). Otherwise None, since it follows from `variance`.
+        field_variance: where the weights' errors are correlated, the variance of the teacher's
+            field on a typical new input, (*batch,) or (*batch, K, K). Otherwise None.
         layer: the layer that ran: the one that was passed, or the one that `solve` chose. A pickle
             or a copy keeps it only if it is built in and has no hooks.
         doubts: the reasons not to trust the result, as the warning gives them.
@@ -118,7 +118,8 @@ class Result(_WithArrays):
             F: new inputs, (M, N) or (*batch, M, N).
 
         Returns:
-            The mean label of each input, (*batch, M).
+            The mean label of each input, (*batch, M); or for `Argmax` and `Softmax`, the likeliest
+            class.
         """
         with full_precision(self.mean):
             return self._known_model().predict(self.mean, self._for_fields(), F)

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -14,9 +15,11 @@ from torch import Tensor
 from torchamp._core.arguments import as_number
 from torchamp._core.tracing import may_ask
 from torchamp._engine import cuda_graphs, origins
+from torchamp._engine.attempts import Attempts
 from torchamp._engine.backends import Backend, Leap
 from torchamp._engine.compiling import CompiledStep
-from torchamp._engine.family import is_watched
+from torchamp._engine.em import EM
+from torchamp._engine.family import family_of, is_watched
 from torchamp._engine.layer import Layer
 from torchamp._engine.result import Result, Status, statuses
 from torchamp._engine.states import (
@@ -47,7 +50,8 @@ class Run:
     def __init__(self, layer: Layer[Any], data: Any, state: Any, tol: float | None) -> None:
         self.layer, self.data, self.state = layer, data, state
         still = layer.change(state, state, data)
-        self.tol = _TOLERANCE[still.dtype] if tol is None else as_number("tol", tol, "[0, inf)")
+        usual = family_of(type(layer)).tol or _TOLERANCE[still.dtype]
+        self.tol = usual if tol is None else as_number("tol", tol, "[0, inf)")
         self.steps = torch.zeros_like(still, dtype=torch.int64)
         self.status = torch.full_like(self.steps, Status.RUNNING.value)
         self.doubts: tuple[str, ...] = ()
@@ -93,6 +97,33 @@ class Run:
             yield
         self._conclude()
 
+    def start_again(self, attempts: Attempts, count: int, replay: bool) -> Iterator[None]:
+        """After `advance`: the further starts, of up to `count` steps each."""
+        starts = attempts.starts()
+        while True:
+            is_suspect = self._has(Status.CONVERGED) & attempts.is_suspect(self.state)
+            members = is_suspect | self._has(Status.UNRELIABLE) | self._has(Status.DIVERGED)
+            if not members.any() or (start := next(starts, None)) is None:
+                return
+            old, self._replay = copy.copy(self), None  # a new recording gets new buffers
+            self.state = select(members, start, old.state)
+            self._mark(members, Status.RUNNING)
+            yield from self.advance(itertools.repeat(self.layer), count, replay)
+            is_better = members & (self._merit(attempts) > old._merit(attempts))
+            pair = (
+                select(is_better, self.state, old.state),
+                select(is_better, old.state, self.state),
+            )
+            self.state = select(members, attempts.compared(*pair), old.state)
+            self.status = torch.where(is_better, self.status, old.status)
+            self._mark(self._has(Status.UNRELIABLE), Status.CONVERGED)  # to be judged anew
+            self._conclude()
+
+    @torch.no_grad()
+    def _merit(self, attempts: Attempts) -> Tensor:
+        merit = attempts.merit(self.state)
+        return merit.masked_fill(self._has(Status.DIVERGED) | merit.isnan(), -math.inf)
+
     def _step(self, step: Stepper, is_last: bool, replay: bool) -> bool:
         """Take one step, and tell whether there was room for it."""
         try:
@@ -117,6 +148,17 @@ class Run:
         origins.note_origin(run.state, self._origin)
         result = self.layer.result(run.state, steps if steps.ndim else int(steps), status)
         return dataclasses.replace(result, layer=self.layer, doubts=self.doubts)
+
+    def final_result(self) -> Result:
+        """With what the family adds to the members that came to rest."""
+        result, stepper = (
+            self.result(),
+            self.layer.layer if isinstance(self.layer, EM) else self.layer,
+        )
+        refine, at_rest = family_of(type(stepper)).refine, self._has(Status.CONVERGED)
+        if refine is None or self.tol == 0 or at_rest.is_meta or not at_rest.any():
+            return result
+        return refine(stepper, result, self.data)
 
     @functools.cached_property
     def _origin(self) -> origins.Sketch:

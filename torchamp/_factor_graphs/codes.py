@@ -193,15 +193,15 @@ class LDPC(GraphModel):
 
         Args:
             values: (*batch, N). Bits, with NaN for an erasure; or for the Gaussian channel, real
-                numbers.
+                numbers. Bits from that channel are taken for hard decisions.
             noise: the channel's probability or variance.
 
         Returns:
             The code's checks, with the fields ln P(bit | its value).
         """
         (checks, n), noise = self._given(), self._as_noise(noise)
-        values = as_tensor("values", values)
-        values = values if values.is_floating_point() else values.to(torch.get_default_dtype())
+        given = as_tensor("values", values)
+        values = given if given.is_floating_point() else given.to(torch.get_default_dtype())
         if values.shape[-1:] != (n,):
             raise ValueError(f"values must end in an axis of {n}, got {tuple(values.shape)}.")
         is_erased = values.isnan() & (self.channel == "erasure")
@@ -211,7 +211,12 @@ class LDPC(GraphModel):
                 f"The {self.channel} channel cannot give these values. It takes finite numbers if "
                 "it is Gaussian, and otherwise 0 and 1, with NaN for an erasure."
             )
-        signs = values if self.channel == "gaussian" else (1 - 2 * values).nan_to_num(0)
+        signs = (1 - 2 * values).nan_to_num(0)
+        if self.channel == "gaussian" and _are_bits(given):  # the amplitude with the same log odds
+            tails = torch.special.log_ndtr(noise**-0.5 * values.new_tensor([1, -1]))
+            signs = signs * noise / 2 * (tails[0] - tails[1])
+        elif self.channel == "gaussian":
+            signs = values
         return FactorGraph(self._fields(signs, noise), [Parity(rows) for rows in checks])
 
     def extra_repr(self) -> str:
@@ -270,6 +275,18 @@ class LDPC(GraphModel):
                 )
             _ENCODERS[self] = found
         return _ENCODERS[self]
+
+
+def _are_bits(values: Tensor) -> bool:
+    """Noise would not leave every amplitude at exactly 0 or 1, but a test might send all as +1."""
+    if values.dtype == torch.bool or not (values == 1).all():
+        return bool(((values == 0) | (values == 1)).all())
+    if values.is_floating_point():
+        return False
+    raise ValueError(
+        "These values are all the integer 1, which may be the bit 1 or the amplitude of the bit 0. "
+        "Pass bits as booleans, or amplitudes as floats."
+    )
 
 
 def incidence(checks: Sequence[Tensor], n: int) -> Any:

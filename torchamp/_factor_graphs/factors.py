@@ -132,13 +132,24 @@ class Table(Factors):
         if k == 2 and self._is_shared and not maximise:
             with full_precision(cavity):
                 return torch.stack([self.values @ laws[1], self.values.T @ laws[0]], -2)
-        whole = self.values[..., None] if self._is_shared else self.values.movedim(-k - 1, -1)
-        messages = []
+        return self._summed_out(
+            self.values, cavity, torch.mul, torch.amax if maximise else torch.sum
+        )
+
+    def _summed_out(
+        self,
+        values: Tensor,
+        cavity: Tensor,
+        times: Callable[..., Tensor],
+        total: Callable[..., Tensor],
+    ) -> Tensor:
+        """The messages, with these operations for the product and the sum."""
+        k, laws, messages = self.arity, cavity.unbind(-2), []
+        whole = values[..., None] if self._is_shared else values.movedim(-k - 1, -1)
         for place in range(k):
             rest = whole.movedim(place - k - 1, -k - 1)
             for left, law in reversed([*enumerate(laws[:place] + laws[place + 1 :], 1)]):
-                rest = rest * law.unflatten(-2, (1,) * left + (-1,))
-                rest = rest.amax(-2) if maximise else rest.sum(-2)
+                rest = total(times(rest, law.unflatten(-2, (1,) * left + (-1,))), -2)
             messages.append(rest.expand_as(laws[place]))
         return torch.stack(messages, -2)
 

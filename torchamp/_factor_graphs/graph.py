@@ -154,6 +154,19 @@ class FactorGraph:
     def _edge_count(self) -> int:
         return sum(group.count * group.arity for group in self.factors)
 
+    @property
+    def _may_be_a_forest(self) -> bool:
+        return self._edge_count < self.fields.shape[-2] + sum(g.count for g in self.factors)
+
+    @functools.cached_property
+    def _is_hard(self) -> bool:
+        """Whether some factor forbids a state, or so nearly that a message's floor would show."""
+        least = torch.finfo(self.fields.dtype).eps ** 0.5
+        return not self.fields.is_meta and any(
+            not isinstance(g, Table) or bool(g.values.amin() < least * g.values.amax())
+            for g in self.factors
+        )
+
     def _ends(self) -> Tensor:
         """The variable of each edge, (*batch, E). Edges run by group, then place, then factor."""
         batch = torch.broadcast_shapes(*(group.variables.shape[:-2] for group in self.factors))

@@ -13,11 +13,22 @@ from torchamp._factor_graphs.factors import Table
 from torchamp._factor_graphs.graph import Crowding, FactorGraph
 from torchamp._factor_graphs.model import Draw, GraphModel
 
+_UNEQUAL = 3.0  # standard deviations
+
 
 class _Groups(GraphModel):
     _is_symmetric = True
     _usual_damping = 0.3  # without it, parallel steps on five colours often never settle
     _usual_start = "random"
+
+    def _doubts(self, marginals: Tensor) -> dict[str, Tensor]:
+        """A group's size varies by sqrt(N / q) under the prior, and its posterior mean by less."""
+        size = marginals.shape[-2] / self._states
+        gap = (marginals.sum(-2) - size).abs().amax(-1)
+        return {
+            "The groups that BP found are far from equal in size, as if it had merged two. If they "
+            "really are unequal, use graphs.find_communities.": gap > _UNEQUAL * math.sqrt(size)
+        }
 
     def _planted(
         self, n: int, edges: int, affinities: np.ndarray, draw: Draw

@@ -26,7 +26,7 @@ _MOST_SCATTERING_THREADS = 4  # each needs its own copy of the marginals
 class Orders(NamedTuple):
     """A member stops after `most` steps, at a change of `tol`, or if it may, at a codeword."""
 
-    damping: float
+    damping: np.ndarray  # one for all members, or one for each
     most: int
     tol: float
     may_decode: bool
@@ -93,7 +93,10 @@ class Frames(Layout):
 
         old = _frames_last(state.mean), _frames_last(state.messages.mT)
         mean, messages = map(torch.empty_like, old)
-        parts, numbers = min(thread_count(), -(-mean.shape[-1] // WIDTH)), _numbers(mean, orders)
+        parts, numbers = (
+            min(thread_count(), -(-mean.shape[-1] // WIDTH)),
+            _numbers(mean, orders.damping.max()),
+        )
         progress = _progress(mean.shape[-1], numbers.dtype)
         rule = self._in_turn, orders.is_min_sum, orders.scale, math.exp(orders.offset)
         operands: Any = (
@@ -133,13 +136,14 @@ class Members(Layout):
             _flat(values).contiguous().numpy() for values in (state.mean, state.messages)
         )
         found, news = np.empty_like(means), np.empty_like(olds)
-        numbers = _numbers(state.mean, orders)
+        dampings = np.broadcast_to(orders.damping, len(means))
         fields = state._field.reshape(len(means), -1).numpy().copy()
         products = np.empty((min(thread_count(), _MOST_SCATTERING_THREADS), *means.shape[1:]))
-        moved, steps, done = _progress(len(means), numbers.dtype)
+        moved, steps, done = _progress(len(means), means.dtype)
         for b, (mean, old) in enumerate(zip(means, olds, strict=True)):
+            numbers = _numbers(state.mean, dampings[b])
             while steps[b] < orders.most and not done[b]:
-                fields[b] += (1 - orders.damping) * (self._crowding_field(mean) - fields[b])
+                fields[b] += (1 - dampings[b]) * (self._crowding_field(mean) - fields[b])
                 moved[b] = self._to_the_variables(b, (mean, old, news[b], numbers))
                 self._to_the_marginals(b, fields[b], news[b], products, found[b])
                 mean, old, steps[b] = found[b], news[b], steps[b] + 1  # from here on, in place
@@ -251,10 +255,10 @@ def _hubs(ends: np.ndarray, safe: int) -> Any:
     return hubs, np.append(0, degrees[hubs].cumsum()), edges[ends[edges].argsort(kind="stable")]
 
 
-def _numbers(like: Tensor, orders: Orders) -> np.ndarray:
+def _numbers(like: Tensor, damping: float) -> np.ndarray:
     limits = torch.finfo(like.dtype)
     tie = ROUNDINGS_IN_A_TIE * limits.eps
-    return like.new_tensor([orders.damping, floor_of(like), tie, 1, limits.tiny]).numpy()
+    return like.new_tensor([damping, floor_of(like), tie, 1, limits.tiny]).numpy()
 
 
 def _indices(values: Any) -> np.ndarray:

@@ -75,6 +75,10 @@ class GraphModel(Model):
     def align(self, estimate: Tensor, teacher: Tensor) -> Tensor:
         return super().align(estimate, teacher) if self._is_symmetric else estimate
 
+    def _doubts(self, marginals: Tensor) -> dict[str, Tensor]:
+        """Ways in which marginals at rest belie the model."""
+        return {}
+
     def _best_symmetry(self, overlap: np.ndarray) -> np.ndarray:
         from scipy.optimize import linear_sum_assignment
 

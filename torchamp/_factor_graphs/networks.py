@@ -1,5 +1,6 @@
 """A user's network as a simple graph, and its spectral baseline."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,22 @@ from torchamp._factor_graphs.graph import FactorGraph
 
 _MOST_DENSE_NODES = 400  # up to here a full eigendecomposition is the quicker
 _EIGENVECTOR_TOLERANCE = 1e-3  # far below the noise in any one entry
+_SPECTRAL_DOUBT = 0.1  # the share of each node that a start spreads over all groups
 _K_MEANS_STARTS = 10
 _MOST_K_MEANS_POINTS = 20_000
 
 
-def simple_adjacency(network: Any) -> Any:
-    """Symmetric, of zeros and ones, with no loops. Any nonzero entry is an edge, in both ways."""
+def weighted_adjacency(network: Any) -> Any:
+    """Symmetric, with no loops. Of an edge's repeats and its two ways, the heaviest counts."""
     import scipy.sparse
 
     if hasattr(network, "adjacency"):  # a NetworkX graph, whose nodes keep their order
         places = {node: place for place, node in enumerate(network)}
-        pairs = [(places[one], places[other]) for one, other in network.edges()]
-        return adjacency_of(np.array(pairs, np.int64).reshape(-1, 2), len(places))
+        edges = [(places[a], places[b], w) for a, b, w in network.edges(data="weight", default=1)]
+        one, other, weights = np.array(edges, float).reshape(-1, 3).T
+        # Only the order of weights counts, and in a graph an edge of weight 0 is still an edge.
+        ranks = np.unique(weights, return_inverse=True)[1] + 1.0
+        return adjacency_of(np.stack([one, other], -1).astype(int), len(places), ranks)
     if isinstance(network, Tensor):
         network = network.detach().cpu().to_dense().numpy()
     matrix = network if scipy.sparse.issparse(network) else np.asarray(network, float)
@@ -38,17 +43,22 @@ def simple_adjacency(network: Any) -> Any:
             "The adjacency matrix has a negative, infinite or missing entry. Give 0 for no edge, "
             "and any positive number for an edge."
         )
-    return adjacency_of(np.stack(entries.coords, -1)[entries.data > 0], matrix.shape[0])
+    is_edge = entries.data > 0
+    return adjacency_of(
+        np.stack(entries.coords, -1)[is_edge], matrix.shape[0], entries.data[is_edge]
+    )
 
 
-def adjacency_of(pairs: np.ndarray, n: int) -> Any:
+def adjacency_of(pairs: np.ndarray, n: int, weights: np.ndarray | float = 1.0) -> Any:
     import scipy.sparse
 
-    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    both = np.concatenate([pairs, pairs[:, ::-1]])
-    adjacency = scipy.sparse.csr_array((np.ones(len(both)), tuple(both.T)), shape=(n, n))
-    adjacency.data[:] = 1
-    return adjacency
+    weights = np.broadcast_to(weights, len(pairs)).astype(float)
+    order = np.argsort(-weights, kind="stable")
+    order = order[pairs[order, 0] != pairs[order, 1]]
+    low, high = np.sort(pairs[order].astype(np.int64)).T
+    first = np.unique(low * n + high, return_index=True)[1]
+    upper = scipy.sparse.csr_array((weights[order][first], (low[first], high[first])), shape=(n, n))
+    return upper + upper.T
 
 
 def bethe_hessian(network: Any, groups: int | None = None, *, seed: int = 0) -> Tensor:
@@ -78,7 +88,7 @@ def bethe_hessian(network: Any, groups: int | None = None, *, seed: int = 0) -> 
     source = np.random.default_rng(as_count("seed", seed, 0))
     if not isinstance(network, FactorGraph):
         groups = as_count("groups", groups, 2)
-        labels = spectral_groups(simple_adjacency(network), groups, source)
+        labels = spectral_groups(weighted_adjacency(network).sign(), groups, source)
         return torch.nn.functional.one_hot(torch.from_numpy(labels), groups).float()
     if [(type(group), group.arity) for group in network.factors] != [(Table, 2)]:
         raise TypeError("The Bethe Hessian is for a graph of pairs, as from SparseBlockModel.")
@@ -89,6 +99,36 @@ def bethe_hessian(network: Any, groups: int | None = None, *, seed: int = 0) -> 
     return torch.nn.functional.one_hot(torch.from_numpy(found).view(*batch, n), q).to(
         network.fields
     )
+
+
+def softened(groups: Tensor) -> Tensor:
+    """From one-hot groups to marginals for BP to start from."""
+    return (1 - _SPECTRAL_DOUBT) * groups + _SPECTRAL_DOUBT / groups.shape[-1]
+
+
+def merged(adjacency: Any, labels: np.ndarray, groups: int) -> np.ndarray:
+    """Fewer groups, by joining in turn the two that cost a block model the least likelihood."""
+    import scipy.sparse
+    from scipy.special import xlogy
+
+    def likelihood(join: np.ndarray) -> float:
+        edges, nodes = join.T @ ends @ join, sizes @ join
+        degrees = edges.sum(1)
+        return (
+            xlogy(edges, edges).sum() / 2
+            - xlogy(degrees, degrees).sum()
+            + xlogy(nodes, nodes).sum()
+        )
+
+    while (count := labels.max() + 1) > groups:
+        member = scipy.sparse.csr_array((np.ones(len(labels)), (range(len(labels)), labels)))
+        ends, sizes = (member.T @ adjacency @ member).toarray(), member.sum(0)
+        targets = [
+            np.insert(np.arange(count - 1), gone, kept)
+            for kept, gone in itertools.combinations(range(count), 2)
+        ]
+        labels = max(targets, key=lambda target: likelihood(np.eye(count - 1)[target]))[labels]
+    return labels
 
 
 def spectral_groups(adjacency: Any, groups: int, source: np.random.Generator) -> np.ndarray:

@@ -98,7 +98,7 @@ def _attempt(graph: FactorGraph, length: int, source: torch.Generator) -> Iterat
 
 def _reinforced(graph: FactorGraph, length: int) -> Iterator[Tensor]:
     layer = BP(damping=_DAMPING)
-    state = layer.init(graph)
+    state = dataclasses.replace(layer.init(graph), _logs=None)  # with a floor, no choice is final
     for step in range(1, length + 1):
         logs = state.mean.mT.contiguous().log()
         pull = (logs - logs.amax(-2, keepdim=True)).clamp(min=-_STRONGEST_FIELD)

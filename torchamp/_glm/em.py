@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchamp._core.arguments import is_zero
 from torchamp._core.precision import full_precision
 from torchamp._core.ranges import declarer
 from torchamp._core.units import squared_modulus
@@ -38,6 +39,8 @@ _USUAL = ("prior.density", *_SCALES, "channel.noise", "channel.flip")
 _FASTEST = 3.0
 # Densities and flip rates stay this far inside their ranges, from whose ends they could not return.
 _MARGIN = 1e-6
+# The first flip rate, or noise over E z^2, of a channel that was given none.
+_FIRST_ERROR = 0.01
 # While the noise shrinks by this factor or more in a step, a small move is no sign of rest.
 _PLUNGING = 0.9
 
@@ -70,8 +73,8 @@ class GLMEM(Layer[EMState]):
 
     def __init__(self, layer: GLMLayer[Any], learn: Collection[str] | None = None) -> None:
         super().__init__()
-        self.layer = layer
-        self.learn = _checked_names(layer, learn)
+        self.layer = _off_zero(layer, learn)
+        self.learn = _checked_names(self.layer, learn)
 
     def init(self, data: GLMData) -> EMState:
         """Check the data against the model, and build the state before the first step."""
@@ -209,6 +212,23 @@ class GLMEM(Layer[EMState]):
         return dataclasses.replace(result, state=with_derived(state, None))
 
 
+def _off_zero(layer: GLMLayer[Any], learn: Collection[str] | None) -> GLMLayer[Any]:
+    """EM cannot leave a noise or a flip rate of 0, so one that it is to learn starts above that.
+
+    By default, a channel that allows for no error at all learns one: flips if it has them.
+    """
+    model, moved = layer.model, {}
+    names = [
+        f"channel.{name}" for name in ("flip", "noise") if name in model.channel._em_closed_forms
+    ]
+    zeros = [name for name in names if is_zero(_value(model, name))]
+    wanted = zeros[:1] * (zeros == names) if learn is None else learn
+    for name in (name for name in zeros if name in wanted):
+        size = float(model.prior.second_moment()) if name == "channel.noise" else 1
+        moved[f"model.{name}"] = _FIRST_ERROR * size
+    return with_values(layer, moved) if moved else layer
+
+
 def _value(model: GLM, name: str) -> Any:
     kind, _, argument = name.partition(".")
     value = getattr(getattr(model, kind), argument)
@@ -239,9 +259,8 @@ def _checked_names(layer: GLMLayer[Any], learn: Collection[str] | None) -> tuple
     if not names or not set(names) <= set(offered):
         raise ValueError(
             f"EM can learn {offered or 'nothing'} of {model.prior} and {model.channel}, and was "
-            f"left with {names or 'nothing'}. A parameter must start inside its range: give a "
-            "noise or a flip rate as 0.01 rather than 0. A prior or channel of your own needs "
-            "parameter_ranges and log_partition."
+            f"left with {names or 'nothing'}. A parameter must start inside its range. A "
+            "prior or channel of your own needs parameter_ranges and log_partition."
         )
     return tuple(names)
 

@@ -14,7 +14,7 @@ from torchamp._engine.step import InPasses, Pass, Step
 from torchamp._glm import bethe, centring, diagnosis
 from torchamp._glm.data import GLMData
 from torchamp._glm.gamp_step import CentredCoordinateGAMP, CentredGAMP, CoordinateGAMP, PlainGAMP
-from torchamp._glm.layer import VARIANCES, GLMLayer
+from torchamp._glm.layer import VARIANCES, GLMLayer, blurred
 from torchamp._glm.matrix_checks import matrix_doubts
 from torchamp._glm.model import GLM, as_amp_model
 from torchamp._glm.state import GLMState, error_of
@@ -163,7 +163,7 @@ class GAMP(GLMLayer[GAMPState]):
             state,
             state._scale,
             omega,
-            V,
+            blurred(state, V),
             error_of(state, units),
             lambda: matrix_doubts(step.F, self.centre, self.variances == "coordinate"),
         )

@@ -9,7 +9,7 @@ from torchamp._core.units import per_member
 from torchamp._engine.fit import Fit, misfit
 from torchamp._glm import centring
 from torchamp._glm.data import GLMData
-from torchamp._glm.layer import GLMStep
+from torchamp._glm.layer import GLMStep, blurred
 from torchamp.operators._products import Products, Sweep
 
 # The variance given to a row of zeros, relative to the least that an ordinary row may have.
@@ -48,7 +48,7 @@ class PlainGAMP(GLMStep):
 
     def sweep(self, state: Any, y: Tensor, reaction: Tensor, V: Tensor) -> Sweep:
         layer, offset = self.layer, self.offset(state, reaction)
-        V = layer._variance_scale * V
+        V = blurred(state, layer._variance_scale * V)
         return self.F.sweep(
             state.mean, offset, self.model.channel, y, V, self.entry_scale(state), layer._backward
         )

@@ -82,6 +82,7 @@ class GLMLayer(AMPLayer[State]):
         starts = Starts(given, self.model.prior, F, y, scale, self.seed)
         start = starts.at(self.start, self.start_variance)
         mean, variance = start.mean, units.identity(start.variance)
+        rounding = 0 if y.is_meta else data._matrix._local._rounding
         return start, {
             "mean": mean,
             "variance": variance.expand(*mean.shape, *units.shape),
@@ -94,6 +95,7 @@ class GLMLayer(AMPLayer[State]):
             "_scale": scale,
             "_rho": starts.rho,
             "_origin": data._sketch,
+            "_blur": units.identity(rounding * starts.rho) if rounding else None,
             "_mirrors": mirrors.mirrors_of(given, scale),
             "_search": search.begin(given, y, scale, starts.rho, starts.field_type)
             if may_search
@@ -130,6 +132,11 @@ class GLMStep(Step[Any]):
     def least_variance(self, state: Any) -> Tensor:
         """That of a weight, below which rounding error takes over."""
         return state._rho * self.model._resolution(state.mean)
+
+
+def blurred(state: GLMState, V: Tensor) -> Tensor:
+    """The variance of a field as the channel sees it."""
+    return V if state._blur is None else V + state._blur
 
 
 def most_misfit(model: GLM) -> float:

@@ -20,6 +20,7 @@ from torchamp._glm import errors
 from torchamp._glm.data import GLMData, as_new_inputs
 from torchamp._glm.sampling import draw_matrix, draw_shard, draw_structured, matrix_shape
 from torchamp.channels import Channel, ComplexQuantiser, Linear
+from torchamp.channels._classes import Race
 from torchamp.inputs import Complex, Covariates, Gaussian, Inputs
 from torchamp.operators._base import Operator, in_precision
 from torchamp.operators._lazy import LazyGaussian
@@ -187,6 +188,9 @@ class GLM(Model):
         return errors.of_learner(self, learner, teacher, test_samples, seed)
 
     def predict(self, mean: Tensor, variance: Tensor | None, inputs: Any) -> Tensor:
+        if isinstance(self.channel, Race):  # the mean of the classes' numbers would mean nothing
+            chances = self.label_probabilities(mean, variance, inputs)
+            return chances.argmax(-1).to(chances)
         return self.channel.predictive_moments(*self._field(mean, variance, inputs))[0]
 
     def label_probabilities(self, mean: Tensor, variance: Tensor | None, inputs: Any) -> Tensor:
@@ -208,9 +212,9 @@ class GLM(Model):
 
     def _as_independent(self, field_variance: Tensor, like: Tensor) -> Tensor:
         """The variance of each weight, shaped `like`, that gives a typical row's field this one."""
-        assert isinstance(self.inputs, Gaussian)
+        power = self.inputs._mean_square() if isinstance(self.inputs, Gaussian) else 1.0
         shared = field_variance.unsqueeze(-1 - 2 * len(self._units.shape))
-        return (shared / self.inputs._mean_square()).expand_as(like)
+        return (shared / power).expand_as(like)
 
     def _field(self, mean: Tensor, variance: Tensor | None, inputs: Any) -> tuple[Tensor, Tensor]:
         """Posterior mean and variance of the teacher's field on each new input."""

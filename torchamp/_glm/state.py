@@ -29,6 +29,8 @@ class GLMState(AMPState):
     # Each is None for a model that has no use for it.
     _mirrors: Tensor | None = dataclasses.field(default=None, metadata=SHARED)
     _search: Search | None = None
+    # The variance that the rounding of F adds to each field.
+    _blur: Tensor | None = dataclasses.field(default=None, metadata=SHARED)
 
 
 def error_of(state: AMPState, units: Units) -> Tensor:

@@ -13,7 +13,7 @@ from torchamp._engine.result import Result
 from torchamp._engine.step import InPasses, Pass, Step
 from torchamp._glm import diagnosis
 from torchamp._glm.data import GLMData
-from torchamp._glm.layer import VARIANCES, GLMLayer
+from torchamp._glm.layer import VARIANCES, GLMLayer, blurred
 from torchamp._glm.matrix_checks import column_doubts
 from torchamp._glm.model import GLM, as_amp_model
 from torchamp._glm.spectrum import SOLVERS, Spectrum
@@ -146,7 +146,7 @@ class VAMP(GLMLayer[LinearStepState]):
             state,
             state._scale,
             state.omega,
-            state.V,
+            blurred(state, state.V),
             error_of(state, model._units),
             lambda: {} if self.variances == "coordinate" else column_doubts(model, F),
         )

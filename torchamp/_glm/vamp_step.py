@@ -11,7 +11,7 @@ from torchamp._core.arguments import constant
 from torchamp._core.units import squared_modulus
 from torchamp._engine.fit import Fit
 from torchamp._glm.data import GLMData
-from torchamp._glm.layer import GLMStep
+from torchamp._glm.layer import GLMStep, blurred
 from torchamp._glm.spectrum import VAGUEST, WIDEST, Spectrum
 from torchamp._remedies.floored import LEAST_CURVATURE
 from torchamp.channels import Linear
@@ -55,9 +55,9 @@ class PlainVAMP(VAMPStep):
         V = state.V.clamp(min=least)
         if isinstance(self.model.channel, Linear):  # which is its own Gaussian
             target = data.y.to(state.omega)
-            noise = constant(self.model.channel.noise, V).expand_as(V)
+            noise = blurred(state, constant(self.model.channel.noise, V).expand_as(V))
         else:
-            g, dg = self.score(data.y, state.omega, V)
+            g, dg = self.score(data.y, state.omega, blurred(state, V))
             c = _curvature(g, dg, V)
             target, noise = state.omega + g / c, 1 / c - V
         target = stacked(target) if _is_stacked(state) else target

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchamp._engine.fit import Fit, misfit
 from torchamp._engine.states import by_dimension, dimension
 from torchamp._glm.data import GLMData
+from torchamp._glm.layer import blurred
 from torchamp._glm.spectrum import VAGUEST, WIDEST, Spectrum, shrinkage
 from torchamp._glm.vamp_state import LinearStepState
 from torchamp._glm.vamp_step import VAMPStep
@@ -33,7 +34,7 @@ class UnitsVAMP(VAMPStep):
     def from_channel(self, state: Any, data: GLMData) -> Any:
         """With c = -mean(dg), L = (c^-1 - V)^-1 and h = L (omega + g / c)."""
         units, V = self.units, self.model._off_zero(state.V)
-        g, dg = self.score(data.y, state.omega, V)
+        g, dg = self.score(data.y, state.omega, blurred(state, V))
         power, c = units.gram(g, g), -units.average(dg)
         fit = Fit(misfit(units, power, c))
 

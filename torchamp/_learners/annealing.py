@@ -19,6 +19,7 @@ from torchamp._glm.data import GLMData
 from torchamp._glm.model import GLM, as_model
 from torchamp._learners.ensemble import Ensemble
 from torchamp._learners.langevin import FIRST_GAIN, check_data, sampling_steps
+from torchamp._learners.mixing import has_mixed, status_of
 from torchamp.operators._intake import as_operator
 from torchamp.priors import Discrete
 
@@ -35,6 +36,7 @@ def anneal(
     sweeps: int = 400,
     samples: int = 16,
     gain: float | None = None,
+    tests_mixing: bool = True,
     seed: int = 0,
     monitor: Callable[[int, Ensemble], object] | None = None,
 ) -> Ensemble:
@@ -52,11 +54,12 @@ def anneal(
         sweeps: each offers every weight a move, and so reads F once for each unit.
         samples: to keep, spread over the last fifth of the run.
         gain: the final one, by default 12 / sqrt(E x^2).
+        tests_mixing: run a second chain, to compare with. That doubles the work.
         seed: for the start and the moves.
         monitor: called now and then with the sweep and the present weights.
 
     Returns:
-        The samples.
+        The samples of the first chain, and in `status` whether the second agrees with them.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
@@ -80,15 +83,16 @@ def anneal(
     require_entries(data.F, "Annealing")
     F, y = as_operator(data.F).to_dense().detach().cpu(), data.y.detach().cpu()
     matrices = F.expand(*y.shape, -1).reshape(-1, *F.shape[-2:])
-    seed = derived_seed(as_count("seed", seed, 0), Stream.TRAINING)
+    seed, count = derived_seed(as_count("seed", seed, 0), Stream.TRAINING), 1 + tests_mixing
     chains = [
-        _Chain(model, *one, seed)
+        _Chain(model, *one, seed + index)
+        for index in range(count)
         for one in zip(matrices, y.reshape(len(matrices), -1), strict=True)
     ]
 
     def present() -> Tensor:
         columns = torch.from_numpy(np.stack([chain.weights.T for chain in chains])).to(data.y)
-        return model._units.vectors(columns.view(*data.batch_shape, *columns.shape[1:]))
+        return model._units.vectors(columns.view(count, *data.batch_shape, *columns.shape[1:]))
 
     found = []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -98,8 +102,10 @@ def anneal(
             if sweep in kept:
                 found.append(present())
             if monitor is not None and sweep % math.ceil(sweeps / 8) == 0:
-                monitor(sweep, Ensemble(model, present()[None], last))
-    return Ensemble(model, torch.stack(found), last)
+                monitor(sweep, Ensemble(model, present()[:1], last))
+    both = torch.stack(found)
+    status = status_of(has_mixed(model, both), remedy=None) if tests_mixing else None
+    return Ensemble(model, both[:, 0], last, status)
 
 
 class _Chain:

@@ -9,18 +9,20 @@ from torch import Tensor
 
 from torchamp._core.arguments import as_number, constant
 from torchamp._core.units import units_for
+from torchamp._engine.result import WithArrays
 from torchamp._glm import soft_labels
 from torchamp._glm.architectures import architecture
 from torchamp._glm.data import as_new_inputs
 from torchamp._glm.errors import Network
 from torchamp._glm.model import GLM, as_model
+from torchamp.channels._classes import Race
 from torchamp.operators._products import Products
 
 _BLOCK_ENTRIES = 2**18  # of the members' fields, so that they stay in the cache
 
 
 @dataclasses.dataclass(frozen=True)
-class Ensemble:
+class Ensemble(WithArrays):
     """Weights of the teacher's shape, such as samples from the posterior, that vote on each label.
 
     For an input f, P(y | f) is the mean of P(y | f . w) over the members w.
@@ -30,6 +32,8 @@ class Ensemble:
         members: (count, *batch, N), or for K units (count, *batch, N, K).
         gain: each member votes with the probabilities that it gives the labels if a sign unit is
             positive with probability sigmoid(gain z). By default it votes for its own label.
+        status: from a sampler: CONVERGED if its chains have mixed, and otherwise MAX_STEPS. For a
+            batch, an array of them. None if that was not tested.
 
     >>> import torchamp as ta
     >>> model = ta.GLM(ta.priors.Gaussian(), ta.channels.Sign())
@@ -40,6 +44,7 @@ class Ensemble:
     model: GLM
     members: Tensor
     gain: float | None = None
+    status: Any = None
 
     def __post_init__(self) -> None:
         shape = as_model(self.model)._units.shape
@@ -71,14 +76,15 @@ class Ensemble:
             F: new inputs, (M, N) or (*batch, M, N).
 
         Returns:
-            The mean labels, (*batch, M).
+            The mean labels, (*batch, M); or for `Argmax` and `Softmax`, the likeliest classes.
         """
         network = self._as_network()
         *batch, n, width = network.columns.shape
         F = as_new_inputs(F, tuple(batch), n, self.members)
         units = units_for(width)
         fields = Products(F, units, "torch").multiply(units.vectors(network.columns))
-        return network.labels(units.columns(fields))[0]
+        mean, likeliest = network.labels(units.columns(fields))
+        return likeliest if likeliest is not None and isinstance(self.model.channel, Race) else mean
 
     def _aligned(self) -> Tensor:
         return self.model.align(self.members, self.members[-1].expand_as(self.members))

@@ -14,6 +14,7 @@ from torchamp._glm import soft_labels
 from torchamp._glm.data import GLMData, as_data
 from torchamp._glm.model import GLM, as_amp_model, as_model
 from torchamp._learners.ensemble import Ensemble
+from torchamp._learners.mixing import has_mixed, status_of
 from torchamp.channels._classes import Race
 from torchamp.operators._products import Products
 from torchamp.priors import Gaussian
@@ -24,6 +25,9 @@ _LAST_GAIN = 10.0  # for a channel or a prior with a sharp edge
 _RISING = 0.4  # the share of the run over which it rises; a tenth is then left to settle
 _NO_ROUNDING = 1e3  # the last gain of a model with no sharp edge
 _FRICTION = 0.15  # in units of 1 / sqrt(E x^2)
+_SWINGS_FRICTION = 0.045  # or if that is more, in units of the frequency that the labels set
+_USUAL_STEPS = (1000, 4000, 16_000)
+_HOTTEST, _DEVIATIONS = 1.2, 4.0  # mean(p^2) is the temperature, which should be 1
 # dt times the square root of the largest curvature. The dynamics are stable below 2.
 _STRIDE = 1.6
 # A sharp edge is met at speed, and would heat the chain at the stride that suits a smooth well.
@@ -38,7 +42,7 @@ def langevin(
     model: GLM,
     data: GLMData,
     *,
-    steps: int = 1000,
+    steps: int | None = None,
     chains: int = 2,
     samples: int = 16,
     gain: float | None = None,
@@ -54,7 +58,8 @@ def langevin(
 
     Args:
         model, data: they define the posterior. The data may be a batch.
-        steps: each costs two products with F for each chain and unit.
+        steps: each costs two products with F for each chain and unit. By default 1000, or if the
+            chains have then not mixed, 4000 and then 16,000; after which it warns.
         chains: run side by side, from independent starts.
         samples: from each chain, spread over the second half.
         gain: rounds off sharp edges over a width of 1 / gain, as in `Student.fit`'s "likelihood",
@@ -64,7 +69,7 @@ def langevin(
         monitor: called now and then with the step and the chains' present weights.
 
     Returns:
-        The samples of all the chains.
+        The samples of all the chains, and in `status` whether those have mixed.
 
     Raises:
         ArithmeticError: if a chain diverges.
@@ -77,7 +82,7 @@ def langevin(
     >>> langevin(model, model.sample(n=20, alpha=2.0, seed=0)[1], steps=64).members.shape
     torch.Size([32, 20])
     """
-    prior, channel, units = as_model(model).prior, model.channel, model._units
+    prior = as_model(model).prior
     check_data(model, data)
     if (
         prior.complex_valued
@@ -88,10 +93,31 @@ def langevin(
             f"Langevin dynamics need real, continuous weights, not {prior}. For discrete ones, use "
             "anneal."
         )
-    chains, kept = as_count("chains", chains), sampling_steps(steps, samples)
-    size, F = math.sqrt(prior.second_moment().item()), Products(data.F, units)
-    last = _usual_gain(model) / size if gain is None else as_number("gain", gain, "(0, inf)")
+    last = _usual_gain(model) if gain is None else as_number("gain", gain, "(0, inf)")
+    for count in _USUAL_STEPS if steps is None else (steps,):
+        kept = sampling_steps(count, samples)
+        found, is_cool = _run(model, data, kept, as_count("chains", chains), last, seed, monitor)
+        members = found.flatten(0, 1)
+        if found.is_meta:
+            return Ensemble(model, members, last)
+        if (is_mixed := is_cool & has_mixed(model, found)).all():
+            break
+    remedy = "Raise steps, or lower gain." if steps is None else None
+    return Ensemble(model, members, last, status_of(is_mixed, remedy))
 
+
+def _run(
+    model: GLM,
+    data: GLMData,
+    kept: set[int],
+    chains: int,
+    last: float,
+    seed: int,
+    monitor: Callable[[int, Ensemble], object] | None,
+) -> tuple[Tensor, Tensor]:
+    """The samples, (samples, chains, ...), and whether they were drawn at temperature 1."""
+    channel, units, steps = model.channel, model._units, max(kept)
+    size, F = math.sqrt(model.prior.second_moment().item()), Products(data.F, units)
     source = generator(as_count("seed", seed, 0), Stream.TRAINING, device=data.y.device)
     shape = (chains, *data.batch_shape, F.n, *units.shape)
 
@@ -104,7 +130,7 @@ def langevin(
     probe: Tensor | float = 1.0  # the direction of a sample's fields in which it is stiffest
     if isinstance(channel, Race):
         probe = 2.0 * (data.y[..., None] == constant(channel.labels or (), x))
-    found, curvature = [], data.y.new_zeros(())
+    found, heats, curvature = [], [], data.y.new_zeros(())
     for step in range(1, steps + 1):
         now = x.new_full((), first * (last / first) ** min(step / (_RISING * steps), 1))
         pull, stiffness = _prior_force(model, x, now)
@@ -124,21 +150,26 @@ def langevin(
             latest = edge * typical + _WALL * curvatures.amax((0, -1))
             curvature = torch.maximum(latest, _MEMORY * curvature)
             dt = per_member(_STRIDE * (stiffness + curvature[None]).rsqrt(), x)
-            kept_share = torch.exp(-_FRICTION / size * dt)
+            friction = torch.full_like(typical, _FRICTION / size)
+            if channel.labels is None:  # precise labels make a narrow well, with fast swings
+                friction = friction.maximum(_SWINGS_FRICTION * typical.sqrt())
+            kept_share = torch.exp(-per_member(friction[None], x) * dt)
         p = p + dt * force
         x = x + dt / 2 * p
         p = kept_share * p + (1 - kept_share.square()).sqrt() * noise()
         x = x + dt / 2 * p
         if step in kept:
             found.append(x)
+            heats.append(units.mean_square(p))
         if monitor is not None and step % math.ceil(steps / 8) == 0 and x.isfinite().all():
             monitor(step, Ensemble(model, x, last))
-    members = torch.cat(found)
-    if not members.is_meta and not members.abs().max() < 1e4 * size:
+    samples = torch.stack(found)
+    if not samples.is_meta and not samples.abs().max() < 1e4 * size:
         raise ArithmeticError(
             "Langevin dynamics diverged. Lower gain, and check the units of F and y."
         )
-    return Ensemble(model, members, last)
+    chance = _DEVIATIONS * math.sqrt(2 / (len(heats) * chains * F.n))
+    return samples, torch.stack(heats).mean((0, 1)) < _HOTTEST + chance
 
 
 def check_data(model: GLM, data: GLMData) -> None:
@@ -164,10 +195,14 @@ def _largest_eigenvalue(F: Products, probe: Tensor) -> Tensor:
 
 
 def _usual_gain(model: GLM) -> float:
-    channel = model.channel
+    size, noise = (
+        math.sqrt(model.prior.second_moment().item()),
+        float(getattr(model.channel, "noise", 0)),
+    )
     has_atoms = not all(variance for _, variance in model.prior.quadrature_landmarks())
-    is_noisy = float(getattr(channel, "noise", 0)) > 0 or soft_labels.is_smooth(channel)
-    return _NO_ROUNDING if is_noisy and not has_atoms else _LAST_GAIN
+    if has_atoms or not (noise > 0 or soft_labels.is_smooth(model.channel)):
+        return _LAST_GAIN / size
+    return max(_NO_ROUNDING / size, _LAST_GAIN / math.sqrt(noise or math.inf))
 
 
 def _prior_force(model: GLM, x: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:

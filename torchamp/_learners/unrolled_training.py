@@ -22,6 +22,7 @@ from torchamp._glm.data import GLMData
 from torchamp._glm.model import GLM, as_amp_model
 from torchamp._glm.sampling import draw_matrix, draw_structured, matrix_shape
 from torchamp._glm.spectrum import fixed
+from torchamp.channels._classes import Race
 from torchamp.operators._base import Operator
 from torchamp.operators._dense import Dense
 from torchamp.operators._intake import as_matrix, as_operator
@@ -167,7 +168,11 @@ def _error(net: Any, model: Model, problem: _Problem, depth: int) -> Tensor:
     if problem.held_out is None:
         return model._weight_errors(result.mean, problem.teacher)["mse"].mean()
     result = dataclasses.replace(result, model=result.model or model)
-    return squared_modulus(result.predict(problem.held_out.F) - problem.held_out.y).mean()
+    F, y = problem.held_out.F, problem.held_out.y
+    if isinstance(getattr(model, "channel", None), Race):  # Brier's score, which has a gradient
+        chances = result.label_probabilities(F)
+        return (chances - torch.nn.functional.one_hot(y.long(), chances.shape[-1])).square().mean()
+    return squared_modulus(result.predict(F) - y).mean()
 
 
 def _schedule(

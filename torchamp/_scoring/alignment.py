@@ -1,24 +1,26 @@
 """How close an estimate is to the teacher, up to what the model cannot tell apart."""
 
+from typing import Any
+
 from torch import Tensor
 
-from torchamp._engine.model import Model, as_any_model
+from torchamp._engine.model import Model, as_any_model, estimate_of
 
 
-def align(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
+def align(model: Model, estimate: Any, teacher: Tensor) -> Tensor:
     """Move an estimate by the symmetry S of the model that minimises ``|S(estimate) - teacher|``.
 
     Args:
         model: sets the symmetries, such as a sign, a phase or an order of the units.
-        estimate: weights shaped like `teacher`, such as `result.mean`.
+        estimate: a `Result`, or weights shaped like `teacher`.
 
     Returns:
         S(estimate), of the same shape.
     """
-    return as_any_model(model)._checked_align(estimate, teacher)
+    return as_any_model(model)._checked_align(estimate_of(estimate), teacher)
 
 
-def mse(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
+def mse(model: Model, estimate: Any, teacher: Tensor) -> Tensor:
     """Compute the squared error per weight: the mean of ``|align(estimate) - teacher|^2``.
 
     Args:
@@ -27,10 +29,10 @@ def mse(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
     Returns:
         One error for each instance, of shape (*batch,).
     """
-    return as_any_model(model)._weight_errors(estimate, teacher)["mse"]
+    return as_any_model(model)._weight_errors(estimate_of(estimate), teacher)["mse"]
 
 
-def overlap(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
+def overlap(model: Model, estimate: Any, teacher: Tensor) -> Tensor:
     """Compute ``align(estimate) . teacher / N``. It is not divided by their norms.
 
     Args:
@@ -39,4 +41,4 @@ def overlap(model: Model, estimate: Tensor, teacher: Tensor) -> Tensor:
     Returns:
         One overlap for each instance, (*batch,); or for K units a matrix, (*batch, K, K).
     """
-    return as_any_model(model)._weight_errors(estimate, teacher)["overlap"]
+    return as_any_model(model)._weight_errors(estimate_of(estimate), teacher)["overlap"]

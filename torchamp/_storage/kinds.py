@@ -20,6 +20,7 @@ _KINDS_IN = {
     "torchamp._bilinear.coders": "dictionary.Parameters",
     "torchamp._bilinear.data": "DictionaryData",
     "torchamp._bilinear.estimator": "AMPDictionaryLearning",
+    "torchamp._bilinear.imputer": "AMPCompletion",
     "torchamp._bilinear.layer": "BiGAMP",
     "torchamp._bilinear.learned": "dictionary.Learned",
     "torchamp._bilinear.model": "Dictionary",

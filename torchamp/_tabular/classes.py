@@ -1,10 +1,14 @@
-"""Multinomial logistic regression on a real table: VAMP on the softmax, with EM."""
+"""Multinomial logistic regression on a real table: by EP if it is small, or else VAMP with EM."""
 
+import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchamp._core.arguments import as_choice, as_count
 from torchamp._engine.em import EM
@@ -16,6 +20,7 @@ from torchamp._glm.model import GLM
 from torchamp._glm.spectrum import Decomposed, fixed, is_small
 from torchamp._glm.vamp import VAMP
 from torchamp._glm.vamp_units import mode_covariances
+from torchamp._tabular import class_ep
 from torchamp._tabular.parts import _Readout, _Rows
 from torchamp._tabular.posteriors import NO_RUN, ClassPosterior, ending
 from torchamp._tabular.regression import MAX_STEPS, PRIORS
@@ -23,7 +28,7 @@ from torchamp._tabular.table import Table, prepare
 from torchamp.operators._dense import Dense
 from torchamp.operators._intake import as_operator
 
-_TOLERANCE = 3e-3
+_TOLERANCE, _EP_TOLERANCE = 3e-3, 5e-4
 # Each prior gets this damping, for this many steps. With less damping, digits oscillate.
 _DAMPING, _TRIAL_STEPS = 0.6, 200
 _STEADY = 0.85  # the damping of the last resort
@@ -52,11 +57,53 @@ def classify(
     levels -= levels.mean()
     if not table.varies.any():
         return _only_the_shares(table, levels.numpy())
-    F, (m, n), channel = table.F, table.F.shape, _Readout(levels, table.weights)
-    data = GLMData(fixed(F.values) if isinstance(F, Dense) else F, table.y.to(F.dtype))
-    few, tol = min(_FEW * m / n, 0.5), tol or _TOLERANCE
+    m, n = table.F.shape
+    few = min(_FEW * m / n, 0.5)
     usual = (1.0,) if m > _TALL * n else (1.0, few)
     densities = {"auto": usual, "sparse": (few,), "gaussian": (1.0,)}[prior]
+    fit = _by_ep if class_ep.suits(table, len(levels)) else _by_vamp
+    return fit(table, levels, densities, max_steps, tol)
+
+
+def _by_ep(
+    table: Table, levels: Tensor, densities: tuple[float, ...], max_steps: int, tol: float | None
+) -> ClassPosterior:
+    def score(run: Result) -> tuple[bool, float]:
+        fit = run.layer.left_out_fit(run.state, table) / table.count
+        return run.status is Status.CONVERGED, fit - _DECISIVE * (run.state.density < 1)
+
+    layers = (class_ep.ClassEP(table, len(levels), density) for density in densities)
+    limits: Any = {"max_steps": max_steps, "tol": tol or _EP_TOLERANCE}
+    run = best_run(layers, table, score=score, is_enough=lambda _: False, **limits)
+    about, state, basis = ending(run, "EP", run.state.density), run.state, run.layer.basis
+
+    count = state.mean.numel()
+    root = torch.linalg.cholesky(state.covariance.reshape(count, count)).view(*state.mean.shape, -1)
+    share = _calibration(functools.partial(run.layer.left_out_fit, state, table))
+    factors, centre = table.factors.numpy(), table.means.numpy()
+    mean, root = (state.mean @ basis.T).T.numpy(), (basis @ root).permute(2, 1, 0).numpy()
+    weights, of_weights = (factors * table.widened(part[..., :-1]) for part in (mean, root))
+    return dataclasses.replace(
+        _only_the_shares(table, mean[:, -1] - weights @ centre),
+        weights=weights,
+        deviations=np.linalg.norm(of_weights, axis=0),
+        inclusion=table.widened(state.inclusion.numpy()),
+        centre=centre,
+        root=share**0.5 * np.concatenate([of_weights, root[..., -1:]], -1),
+        **about,
+    )
+
+
+def _by_vamp(
+    table: Table, levels: Tensor, densities: tuple[float, ...], max_steps: int, tol: float | None
+) -> ClassPosterior:
+    F, n, channel, tol = (
+        table.F,
+        table.F.shape[1],
+        _Readout(levels, table.weights),
+        tol or _TOLERANCE,
+    )
+    data = GLMData(fixed(F.values) if isinstance(F, Dense) else F, table.y.to(F.dtype))
 
     def layer(density: float, damping: float) -> EM:
         model = GLM(_Rows(density, variance=1 / density), channel)
@@ -84,12 +131,12 @@ def _left_out_fit(table: Table, run: Result, share: float = 1.0) -> float:
     return float(log_z.nan_to_num(-1e30).sum())
 
 
-def _calibration(table: Table, run: Result) -> float:
+def _calibration(left_out_fit: Callable[[float], float]) -> float:
     """The share of the fields' variance with which the left-out labels are best predicted.
 
     It is 1 if the model holds. Real classes often cluster, and are then surer than it thinks.
     """
-    fits = [_left_out_fit(table, run, share) for share in _SHARES]
+    fits = [left_out_fit(share) for share in _SHARES]
     return _SHARES[np.argmax(fits)] if max(fits) > fits[0] + _CLEARLY_BETTER else 1.0
 
 
@@ -124,7 +171,10 @@ def _in_table_units(table: Table, data: GLMData, run: Result) -> ClassPosterior:
     if prior.density == 1 and len(known):
         variances = spread.diag() - known.square().T @ gained.diagonal(dim1=-2, dim2=-1)
 
-    (log_gain, *levels), share = channel.readout, _calibration(table, run)
+    (log_gain, *levels), share = (
+        channel.readout,
+        _calibration(functools.partial(_left_out_fit, table, run)),
+    )
     factors, centre = math.exp(log_gain) * table.factors.numpy(), table.means.numpy()
     weights = factors * table.widened((mean.T - mean.mean(-1)).numpy())
     levels = math.hypot(1, math.exp(log_gain)) * (np.array(levels) - np.mean(levels))

@@ -39,7 +39,7 @@ def least_noise(state: EPState, table: Table) -> float:
     return _LEAST_NOISE * table.count * float(state.spread.mean())
 
 
-_SURENESS = 8  # the power of a weight's inclusion that limits the spread of its site
+SURENESS = 8  # the power of a weight's inclusion that limits the spread of its site
 
 
 def _narrowed(state: EPState) -> EPState:
@@ -48,7 +48,7 @@ def _narrowed(state: EPState) -> EPState:
     One in two minds would need a negative spread, and even a wide one sets correlated columns
     swinging.
     """
-    widest = state.inclusion**_SURENESS * state.slab + state.variance
+    widest = state.inclusion**SURENESS * state.slab + state.variance
     return replace(state, spread=state.spread.where(state.spread >= 0, widest).minimum(widest))
 
 
@@ -78,7 +78,7 @@ def _labels_damped(old: EPState, new: EPState) -> EPState:
 
 # The slab has one imagined weight of this many squared standard errors, so that a column is not
 # "included" with a weight that no one could tell from zero.
-_VISIBLE = 10.0
+VISIBLE = 10.0
 # Imagined zero weights over N / M, unless the table is tall: few rows vouch for few weights.
 _SCEPTICISM = 10.0
 _LARGEST_CHANGE = 4.0  # of the slab or the noise in one step, as a factor
@@ -89,8 +89,8 @@ def _prior_learned(state: EPState, table: Table) -> EPState:
     q, n, is_sparse = state.gaussian, len(state.mean), state.density < 1
     width = state.slab / (1 + q.A * state.slab)
     squares, freedom = float(state.mean @ (width * q.B)), float(state.inclusion @ (q.A * width))
-    imagined = _VISIBLE * n / (table.count * table.information) if is_sparse else IMAGINED_VARIANCE
-    slab = _tamed((squares + imagined) / (freedom + 1), state.slab)
+    imagined = VISIBLE * n / (table.count * table.information) if is_sparse else IMAGINED_VARIANCE
+    slab = tamed((squares + imagined) / (freedom + 1), state.slab)
     if not is_sparse:
         return replace(state, slab=slab, spread=torch.full_like(q.A, slab))
     # Two imagined weights, one zero and one not, keep the density inside (0, 1).
@@ -106,7 +106,7 @@ def imagined_zeros(table: Table) -> float:
 def _noise_learned(state: EPState, table: Table) -> EPState:
     """The same rule: noise = |y - F x|^2 / (the rows that the weights leave free)."""
     q = state.gaussian
-    noise = _tamed(q.misfit / max(table.count - 1 - q.freedom, 1e-12), q.noise)
+    noise = tamed(q.misfit / max(table.count - 1 - q.freedom, 1e-12), q.noise)
     noise = max(noise, least_noise(state, table))
     # A wide site pulls against the labels, and would overshoot if they alone grew weaker.
     return replace(
@@ -114,5 +114,5 @@ def _noise_learned(state: EPState, table: Table) -> EPState:
     )
 
 
-def _tamed(new: float, old: float) -> float:
+def tamed(new: float, old: float) -> float:
     return min(max(new, old / _LARGEST_CHANGE), old * _LARGEST_CHANGE)

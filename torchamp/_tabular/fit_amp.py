@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from torchamp._glm.data import GLMData
 from torchamp._glm.gamp import GAMP
 from torchamp._glm.model import GLM
 from torchamp._glm.spectrum import Decomposed, fixed, is_small
+from torchamp._glm.twins import twins_of
 from torchamp._glm.vamp import VAMP
 from torchamp._tabular.baselines import Lasso
 from torchamp._tabular.ep import inclusion
@@ -39,6 +41,7 @@ _MOSTLY_NOISE = 0.3
 _HUGE_SLAB, _LOW_NOISE = 1e4, 0.01  # the start that finds one
 # A later start gets as many steps as the first took, and at least these, to get ahead.
 _TRIAL_STEPS = 60
+_POSSIBLE_TWIN = 0.05  # the inclusion from which a twin of another column counts in the covariance
 # Correlations are worked out within these numbers of weights, multiplications and stored entries.
 _MOST_CORRELATED, _MOST_WORK, _MOST_KNOWN = 2000, 1e11, 2**24
 
@@ -148,6 +151,9 @@ def _posterior(table: Table, data: GLMData, run: Result) -> LinearPosterior:
     about = ending(run, type(run.layer.layer).__name__, density)
     mean, variance = run.mean.double(), run.variance.double()
     chances = inclusion(state.A.double(), state.B.double(), density, slab)[0]
+    is_twin = torch.zeros_like(chances, dtype=torch.bool)
+    for columns, A, B in twins_of(model, state, data):
+        chances[columns], is_twin[columns] = _joint_inclusion(A, B, density, slab), True
 
     if table.is_binary:
         curvature = -model.channel.score(data.y, state.omega, state.V)[1].double()
@@ -163,12 +169,12 @@ def _posterior(table: Table, data: GLMData, run: Result) -> LinearPosterior:
         gains = slab * precisions.mean() * modes.values
         known = (slab * gains / (1 + gains)).sqrt()[:, None] * modes.right.values
         variance = (spread - known.square().sum(0)).clamp(min=0)
-    elif (likely := chances > 0.5).any():
+    elif (likely := chances > torch.where(is_twin, _POSSIBLE_TWIN, 0.5)).any():
         spread, known = _among(table, likely, variance, slab, precisions)
         # Doubt that a weight is there at all comes on top.
         doubt = mean.square() * (1 / chances.clamp(min=0.5) - 1)
         included = chances * (spread - known.square().sum(0)).clamp(min=0) + doubt
-        variance = torch.where(likely & bool(len(known)), included, variance)
+        variance = torch.where(likely & ~is_twin & bool(len(known)), included, variance)
     return LinearPosterior(
         weights=mean.numpy(),
         deviations=variance.sqrt().numpy(),
@@ -181,6 +187,19 @@ def _posterior(table: Table, data: GLMData, run: Result) -> LinearPosterior:
         noise=noise,
         **about,
     )
+
+
+def _joint_inclusion(A: Tensor, B: Tensor, density: float, slab: float) -> Tensor:
+    """P(x != 0) for each of a few weights with one message, by summing over their supports."""
+    supports = B.new_tensor(list(itertools.product((0, 1), repeat=len(B))))
+    precision = A * supports[:, :, None] * supports[:, None] + torch.diag(1 / slab + 0 * B)
+    pull = supports * B
+    logs = (
+        (pull * torch.linalg.solve(precision, pull[..., None])[..., 0]).sum(-1) - precision.logdet()
+    ) / 2
+    count = supports.sum(-1)
+    logs += torch.xlogy(count, density) + torch.xlogy(len(B) - count, 1 - density)
+    return logs.softmax(0) @ supports
 
 
 def _among(

@@ -15,7 +15,7 @@ from torchamp.channels import Logistic, Softmax
 from torchamp.channels._evidence import Evidence
 from torchamp.priors import GaussBernoulli, Gaussian
 
-_LEVEL_VARIANCE = 25.0  # of the hyperprior of each class's level
+LEVEL_VARIANCE = 25.0  # of the hyperprior of each class's level
 # The levels and the logarithm of the gain take this share of Newton's step, since the weights
 # answer to the same misfit; and they move by at most this much.
 _PACE, _LONGEST_STEP = 0.5, 0.6
@@ -133,8 +133,8 @@ class _Readout(Softmax):
         (_, g, dg), old, gain = self._once(y, omega, V), constant(self.readout, V), self._gain(V)
         copies, unit = self._copies.to(g), (1 + gain**-2).sqrt()  # from a level to a field
         identity = torch.eye(self.k, dtype=g.dtype, device=g.device)
-        bend = identity / _LEVEL_VARIANCE - unit**2 * torch.tensordot(copies, dg, 1)
-        shift = torch.linalg.solve(bend, unit * copies @ g - old[1:] / _LEVEL_VARIANCE)
+        bend = identity / LEVEL_VARIANCE - unit**2 * torch.tensordot(copies, dg, 1)
+        shift = torch.linalg.solve(bend, unit * copies @ g - old[1:] / LEVEL_VARIANCE)
         spreading = self._deviations(V).square() * (g.square() + dg.diagonal(dim1=-2, dim2=-1))
         scores = (g * (omega + old[1:] / unit) + spreading).sum(-1)  # d ln Z / d ln gain
         imagined = IMAGINED_VARIANCE / gain**2  # one weight of that size

@@ -66,7 +66,8 @@ class ClassPosterior:
     """A Gaussian belief about the fields, intercept + weights x, in the table's own units.
 
     For x less the `centre` of the training set, they have the covariance
-    |scales x|^2 spread - sum_j (known[j] . x)^2 gained[j].
+    |scales x|^2 spread - sum_j (known[j] . x)^2 gained[j]. If there is a `root`, of shape
+    (directions, classes, N + 1), they also vary along each root[i] (x, 1).
     """
 
     weights: np.ndarray  # (classes, N), which sum to 0 over the classes
@@ -83,6 +84,7 @@ class ClassPosterior:
     steps: int
     status: str  # the name of a `Status`
     notes: tuple[str, ...] = ()
+    root: np.ndarray | None = None
 
     def field(self, X: Any) -> np.ndarray:
         return np.asarray(X @ self.weights.T) + self.intercept
@@ -99,6 +101,9 @@ class ClassPosterior:
                 centred, own = rows - self.centre, slice(first, first := first + len(rows))
                 covariance = np.square(centred * self.scales).sum(-1)[:, None, None] * self.spread
                 covariance -= np.tensordot(np.square(centred @ self.known.T), self.gained, 1)
+                if self.root is not None:
+                    moves = np.tensordot(np.c_[centred, np.ones(len(rows))], self.root, (1, 2))
+                    covariance += moves.swapaxes(1, 2) @ moves
                 covariance += 0 if doubt is None else doubt[own, :, None] * np.eye(k)
                 values, basis = torch.linalg.eigh(torch.from_numpy(covariance))
                 root = (basis * values.relu().sqrt()[:, None]) @ basis.mT

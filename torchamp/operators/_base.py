@@ -27,6 +27,7 @@ class Operator(abc.ABC):
     device: torch.device
     _has_orthonormal_rows = False
     _is_traceable = False  # whether `torch.compile` can follow its products
+    _rounding = 0.0  # the squared error of a stored row, on average, if the labels did not see it
     _is_lazy = False  # if so it is Gaussian by construction, and no single entry is known
 
     def multiply(self, x: Any) -> Tensor:

@@ -30,7 +30,7 @@ class Compact(Operator):
     Attributes:
         values, scale: as above, of shapes (*batch, M, N) and (*batch, M).
         rounding_error: the norm of the change in F, relative to that of F. It acts on the fields as
-            a noise of variance rounding_error^2 E z^2, which a noiseless channel should allow for.
+            a noise of variance rounding_error^2 E z^2, which `GAMP` and `VAMP` allow for.
 
     >>> F = torch.randn(300, 200, generator=torch.Generator().manual_seed(0))
     >>> small = Compact(F, bits=8)
@@ -113,6 +113,10 @@ class Compact(Operator):
 
     def _row_squares(self) -> Tensor:
         return self._norms
+
+    @property
+    def _rounding(self) -> float:  # type: ignore[override]
+        return self.rounding_error and self.rounding_error**2 * float(self._norms.mean())
 
     def _backend_for(self, backend: str) -> str:
         return Dense(self.values)._backend_for(backend)

@@ -21,6 +21,7 @@ def communities(
     degree_correction: Annotated[
         bool, typer.Option(help="Let each node have its own degree.")
     ] = True,
+    weights: Annotated[bool, typer.Option(help="Let weights tell of the groups too.")] = True,
     header: Annotated[
         bool | None,
         typer.Option(
@@ -55,6 +56,7 @@ def communities(
         ),
         groups,
         degree_corrected=degree_correction,
+        weighted=weights,
         max_steps=max_steps,
         seed=seed,
     )

@@ -13,11 +13,21 @@ from torchamp._core.files import read_lines
 from train._factor_graphs.edge_columns import Ends, below_header, find_ends, whole_number
 from train._factor_graphs.edge_rows import EdgeFile, named_ends, one_edge_a_line, split_lines
 from train._factor_graphs.network_formats import Network, read_format, two_sided
-from train._tables.cell_text import NO_CATEGORY, counted, is_number, listed, say, shown
+from train._tables.cell_text import (
+    MARKS,
+    NO_CATEGORY,
+    as_number,
+    counted,
+    is_number,
+    listed,
+    say,
+    shown,
+)
 
 _WIDEST_SMALL_LIST = 4  # with more columns and no more rows, a file is something else
 _EXACT_DIGITS = 15  # of a float
 _MOSTLY = 0.9
+_WEIGHTS = ("weight", "weights", "value", "count", "strength", "w")
 _KONECT_BIPARTITE = re.compile(r"%\s*bip\b")
 
 
@@ -35,12 +45,12 @@ def read_edge_list(
     if (network := read_format(path, lines)) is None:
         file = split_lines(path, one_edge_a_line(lines), comments)
         body, titles = below_header(file if columns else _without_empty_columns(file), header)
-        edges = _edges(body, titles, columns)
+        edges, weights = _edges(body, titles, columns)
         skipped = [n for n, line in enumerate(file.lines, 1) if n not in body.rows and line.strip()]
         if bipartite is None:
             bipartite = any(_KONECT_BIPARTITE.match(file.lines[n - 1]) for n in skipped)
             _mention_two_kinds(titles, edges)
-        network = two_sided(edges) if bipartite else Network(edges, [])
+        network = two_sided(edges, weights) if bipartite else Network(edges, [], weights)
     if not network.edges:
         raise ValueError(f"{path} has no edges. Each line needs the names of two nodes.")
 
@@ -50,13 +60,17 @@ def read_edge_list(
     )
     places = {name: place for place, name in enumerate(names)}
     pairs = np.sort([(places[one], places[other]) for one, other in network.edges])
-    pairs = np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
+    # Only the order of the weights counts. Of an edge's repeats, the heaviest is kept.
+    ranks = np.unique(network.weights or np.ones(len(pairs)), return_inverse=True)[1] + 1.0
+    order = np.argsort(-ranks, kind="stable")
+    order = order[pairs[order, 0] != pairs[order, 1]]
+    pairs, first = np.unique(pairs[order], axis=0, return_index=True)
     counts = f"{counted(len(names), 'node')} and {counted(len(pairs), 'edge')}"
     if rest := len(network.edges) - len(pairs):
         counts += f", beside {rest} that repeat or are loops"
     say(f"Read {counts}. Skipped {_spans(skipped)}.")
     _mention_odd_names(names)
-    return names, scipy.sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(names),) * 2)
+    return names, scipy.sparse.coo_array((ranks[order][first], tuple(pairs.T)), (len(names),) * 2)
 
 
 def _without_empty_columns(file: EdgeFile) -> EdgeFile:
@@ -67,9 +81,11 @@ def _without_empty_columns(file: EdgeFile) -> EdgeFile:
     return file
 
 
-def _edges(body: EdgeFile, header: list[str], columns: Ends | None) -> list[tuple[str, str]]:
+def _edges(
+    body: EdgeFile, header: list[str], columns: Ends | None
+) -> tuple[list[tuple[str, str]], list[float] | None]:
     if not body.rows:
-        return []
+        return [], None
     ends, width = columns or find_ends(body, header), max(body.width, len(header))
     is_square = width > _WIDEST_SMALL_LIST and len(body.rows) <= width + 1
     if not (columns or named_ends(header)) and is_square:
@@ -85,8 +101,10 @@ def _edges(body: EdgeFile, header: list[str], columns: Ends | None) -> list[tupl
         if not columns and (len(row) > width or (has_words and len(header) < width)):
             cause = "there are too many names. Quote a name in several parts, or pass --columns"
             raise body.refuse(number, cause)
+    place, weights = _weights(body, header, ends)
     if width > len(ends):
-        say(f"Columns {ends[0] + 1} and {ends[1] + 1} are the edges; no other is used.")
+        rest = "; no other is used" if weights is None else f", and {place + 1} their weights"
+        say(f"Columns {ends[0] + 1} and {ends[1] + 1} are the edges{rest}.")
     if tags := sum(row[0][:1] in ("#", "%") for row in body.rows.values()):
         say(f"Read {counted(tags, 'line')} that start with # or % as edges, and not as comments.")
 
@@ -97,7 +115,18 @@ def _edges(body: EdgeFile, header: list[str], columns: Ends | None) -> list[tupl
         if name != plain and plain.isdigit() and len(plain) > _EXACT_DIGITS:
             number = next(n for n, row in body.rows.items() if name in row)
             raise body.refuse(number, "as a float, this name has lost digits. Save names as text")
-    return [(names[row[ends[0]]], names[row[ends[1]]]) for row in body.rows.values()]
+    edges = [(names[row[ends[0]]], names[row[ends[1]]]) for row in body.rows.values()]
+    return edges, weights
+
+
+def _weights(body: EdgeFile, header: list[str], ends: Ends) -> tuple[int, list[float] | None]:
+    """The place and values of the column that a header names so, or else that follows the edges."""
+    named = [place for place, title in enumerate(header) if title.lower() in _WEIGHTS]
+    for place, mark in itertools.product(named if header else [max(ends) + 1], MARKS):
+        cells = (row[place] if place < len(row) else "" for row in body.rows.values())
+        if place not in ends and np.isfinite(found := [as_number(c, mark) for c in cells]).all():
+            return place, found
+    return 0, None
 
 
 def _spans(numbers: list[int]) -> str:

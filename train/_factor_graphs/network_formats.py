@@ -1,6 +1,7 @@
 """GML, GraphML, Pajek and Matrix Market, which NetworkX and SciPy read."""
 
 import io
+import math
 import re
 import shlex
 import warnings
@@ -12,7 +13,7 @@ import networkx as nx
 import scipy.io
 import scipy.sparse
 
-from train._tables.cell_text import say, shown
+from train._tables.cell_text import as_number, say, shown
 
 MOST_NODES = 10**8  # that a file may declare
 
@@ -20,12 +21,13 @@ MOST_NODES = 10**8  # that a file may declare
 class Network(NamedTuple):
     edges: list[tuple[str, str]]
     nodes: list[str]  # it may leave out those that have an edge
+    weights: list[float] | None = None  # of the edges
 
 
-def two_sided(edges: list[tuple[str, str]]) -> Network:
+def two_sided(edges: list[tuple[str, str]], weights: list[float] | None) -> Network:
     """Each side of a bipartite network often counts from 1, so a name alone is not a node."""
     say("The network is bipartite, so each name starts with its side, left or right.")
-    return Network([(f"left {one}", f"right {other}") for one, other in edges], [])
+    return Network([(f"left {one}", f"right {other}") for one, other in edges], [], weights)
 
 
 def read_format(path: Path, lines: list[str]) -> Network | None:
@@ -65,20 +67,22 @@ def _pajek(text: str) -> Network:
             kind, rows = "edges", [f"{one} {other}" for one, *rest in lists for other in rest]
         if kind in ("edges", "arcs", "matrix"):
             vertices = [f"*vertices {count}", *(f"{node} {node}" for node in nodes)]
-            graph.add_edges_from(nx.parse_pajek([*vertices, f"*{kind}", *rows]).edges())
+            graph.add_edges_from(nx.parse_pajek([*vertices, f"*{kind}", *rows]).edges(data=True))
     return _named(graph)
 
 
 def _matrix_market(text: str) -> Network:
     text = "%%" + text.lstrip("%") + "\n"  # the Network Repository writes a single %
     matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(text.encode())))
-    rows, columns = (places[matrix.data != 0] + 1 for places in matrix.coords)
+    is_edge = matrix.data != 0
     if scipy.io.mminfo(io.BytesIO(text.encode()))[-1] != "general":  # both halves were filled in
-        rows, columns = rows[rows >= columns], columns[rows >= columns]
+        is_edge &= matrix.row >= matrix.col
+    rows, columns = (places[is_edge] + 1 for places in matrix.coords)
+    weights = abs(matrix.data[is_edge]).tolist()
     edges = list(zip(map(str, rows.tolist()), map(str, columns.tolist()), strict=True))
     if matrix.shape[0] != matrix.shape[1]:
-        return two_sided(edges)
-    return Network(edges, list(map(str, range(1, _declared(matrix.shape[0]) + 1))))
+        return two_sided(edges, weights)
+    return Network(edges, list(map(str, range(1, _declared(matrix.shape[0]) + 1))), weights)
 
 
 def _declared(count: int) -> int:
@@ -96,7 +100,11 @@ def _named(graph: Any) -> Network:
                 node: str(label) for node, label in nx.get_node_attributes(graph, key).items()
             }
             names = labels if len(set(labels.values())) == len(graph) else names
-    return Network([(names[one], names[other]) for one, other in graph.edges()], [*names.values()])
+    given = (data.get("weight", data.get("value", 1)) for *_, data in graph.edges(data=True))
+    found = [as_number(str(weight), ".") for weight in given]
+    weights = found if all(map(math.isfinite, found)) else None
+    edges = [(names[one], names[other]) for one, other in graph.edges()]
+    return Network(edges, [*names.values()], weights)
 
 
 _OPENING_LINES = 100

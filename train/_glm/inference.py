@@ -60,7 +60,7 @@ def langevin(on: Instances, setting: Row) -> Iterator[Row]:
 
 def annealing(on: Instances, setting: Row) -> Iterator[Row]:
     sweeps = _SWEEPS * on.learners.epochs
-    options = {"sweeps": sweeps, "samples": _SAMPLES}
+    options = {"sweeps": sweeps, "samples": _SAMPLES, "tests_mixing": False}
     return _sampler_rows(on, ta.samplers.anneal, options, sweeps, sweeps)
 
 

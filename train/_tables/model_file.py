@@ -84,6 +84,7 @@ def load(path: Path) -> Fitted:
             raise ValueError("the weights do not match the labels")
         for name, array in arrays.items():
             is_misshapen = name in wide and array.shape[-1:] != (width,)
+            is_misshapen |= name == "root" and array.shape[1:] != (count, width + 1)
             if is_misshapen or not np.isfinite(array).all():
                 raise ValueError("an array does not match the features")
         if version not in (1, 2):

@@ -1,0 +1,55 @@
+"""Further random starts for a dictionary. One may end on blends of the true atoms."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchamp._bilinear.data import DictionaryData
+from torchamp._bilinear.model import FOUND
+from torchamp._bilinear.state import parts
+from torchamp._engine.attempts import Attempts
+
+_FURTHER_STARTS = 5
+
+
+class RandomAttempts(Attempts):
+    def starts(self) -> Iterator[Any]:
+        layer, data = self.layer, self.data
+        is_hopeless = _known(data).sum((-2, -1)) < layer.model._unknowns(
+            data.atoms, *data.Y.shape[-2:]
+        )
+        if isinstance(layer.start, str) and not is_hopeless.all():
+            if layer.model._hides_rotations():
+                yield self.started(start=_leading_atoms(data))
+                return
+            for seed in range(layer.seed + 1, layer.seed + 1 + _FURTHER_STARTS):
+                yield self.started(seed=seed)
+
+    def merit(self, state: Any) -> Tensor:
+        """No free entropy is known. So the fewest doubts win, and then the sparsest codes."""
+        count = torch.stack([*self.layer.doubts(state, self.data).values()]).sum(0)
+        D, codes = parts(state.mean, self.data)
+        codes = codes * D.norm(dim=-2, keepdim=True)
+        spread = codes.abs().mean((-2, -1)) / codes.square().mean((-2, -1)).sqrt()  # up to 1
+        return -count - spread.nan_to_num(1)
+
+    def compared(self, kept: Any, other: Any) -> Any:
+        """Blends differ from start to start, so atoms that two starts have found are true."""
+        atoms = (parts(state.mean, self.data)[0].nan_to_num() for state in (kept, other))
+        agree = self.layer.model.atom_errors(*atoms).amax(-1) < FOUND
+        return dataclasses.replace(kept, _is_confirmed=kept._is_confirmed | agree)
+
+
+def _known(data: DictionaryData) -> Tensor:
+    return torch.ones_like(data.Y) if data.observed is None else data.observed.to(data.Y.dtype)
+
+
+def _leading_atoms(data: DictionaryData) -> Tensor:
+    """The leading singular vectors, with the counts of known entries evened out."""
+    rows, columns = (_known(data).sum(axis, keepdim=True).clamp(min=1).rsqrt() for axis in (-1, -2))
+    left = torch.linalg.svd(rows * data.Y * columns, full_matrices=False).U[..., : data.atoms]
+    left = torch.nn.functional.pad(rows * left, (0, data.atoms - left.shape[-1]))
+    return torch.nn.functional.normalize(left, dim=-2) * left.shape[-2] ** 0.5
