@@ -1,6 +1,6 @@
 """The families of models: which layers solve each, and how one is chosen for the data."""
 
-from torchamp._bilinear.attempts import RandomAttempts
+from torchamp._bilinear.attempts import AtomAttempts
 from torchamp._bilinear.layer import BiGAMP
 from torchamp._bilinear.model import Dictionary
 from torchamp._coupling import layer as coupled
@@ -37,6 +37,6 @@ TABLE = (
     Family(MultiLayer, (multilayer.MultiLayerAMP,), choose=multilayer.choose),
     Family(LowRankModel, (LowRankAMP,), attempts=SpectralAttempt, em=LowRankEM),
     Family(SherringtonKirkpatrick, (TAP,)),
-    Family(Dictionary, (BiGAMP,), attempts=RandomAttempts, tol=1e-3),
+    Family(Dictionary, (BiGAMP,), attempts=AtomAttempts, tol=1e-3),
     Family(GraphModel, (graphs.BP,), attempts=GroupAttempts, kernel=graphs.kernel),
 )

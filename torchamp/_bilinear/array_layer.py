@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from torchamp._engine.layer import Layer
@@ -13,6 +14,7 @@ from torchamp._engine.loop import solve_quietly
 from torchamp._engine.result import Result, Status
 
 State = TypeVar("State")
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,9 @@ class ArrayLayer(Layer[State]):
 
     def run(self, data: Any, steps: int, tol: float = 0.0) -> Result:
         """By default a schedule of so many steps. A run that breaks off has nothing to return."""
-        result = solve_quietly(self, data, max_steps=steps, tol=tol)
+        # NumPy's threads follow torch's. On a busy machine, too many cost four times the time.
+        with _thread_pools().limit(limits=torch.get_num_threads(), user_api="blas"):
+            result = solve_quietly(self, data, max_steps=steps, tol=tol)
         if result.status is Status.OUT_OF_MEMORY:
             raise MemoryError(*result.doubts)
         if result.status is Status.DIVERGED:

@@ -1,4 +1,4 @@
-"""Further random starts for a dictionary. One may end on blends of the true atoms."""
+"""Further starts for a dictionary. One may end on blends of the true atoms."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchamp._bilinear.data import DictionaryData
+from torchamp._bilinear.diagnosis import needs_confirming
 from torchamp._bilinear.model import FOUND
 from torchamp._bilinear.state import parts
 from torchamp._engine.attempts import Attempts
@@ -15,18 +16,27 @@ from torchamp._engine.attempts import Attempts
 _FURTHER_STARTS = 5
 
 
-class RandomAttempts(Attempts):
+class AtomAttempts(Attempts):
     def starts(self) -> Iterator[Any]:
         layer, data = self.layer, self.data
         is_hopeless = _known(data).sum((-2, -1)) < layer.model._unknowns(
             data.atoms, *data.Y.shape[-2:]
         )
-        if isinstance(layer.start, str) and not is_hopeless.all():
-            if layer.model._hides_rotations():
-                yield self.started(start=_leading_atoms(data))
-                return
-            for seed in range(layer.seed + 1, layer.seed + 1 + _FURTHER_STARTS):
-                yield self.started(seed=seed)
+        if not isinstance(layer.start, str) or is_hopeless.all():
+            return
+        if layer.model._hides_rotations():
+            yield self.started(start=_leading_atoms(data))
+            return
+        for seed in range(layer.seed + 1, layer.seed + 1 + _FURTHER_STARTS):
+            fresh = self.started(seed=seed)
+            yield fresh if needs_confirming(layer.model, data) else self._reheated(fresh)
+
+    def _reheated(self, fresh: Any) -> Any:
+        """With the best atoms so far. The true ones outlast the heat, and blends get a new try."""
+        (D, codes), atoms = parts(fresh.mean, self.data), parts(self.best.mean, self.data)[0]
+        size = D.norm(dim=-2, keepdim=True)
+        mean = torch.cat([size * torch.nn.functional.normalize(atoms, dim=-2), codes], -2)
+        return dataclasses.replace(fresh, mean=mean, _memory=mean.clone())
 
     def merit(self, state: Any) -> Tensor:
         """No free entropy is known. So the fewest doubts win, and then the sparsest codes."""

@@ -40,15 +40,12 @@ def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[
     }
     if model._hides_rotations():
         return found
-    advice = "Give more samples, or more cooling."
-    uses = getattr(model.prior, "density", 1) * samples
-    found[
-        f"Only about {uses:.0f} samples use each atom, too few to tell a true atom from a blend. "
-        "No second start found the same atoms. Give more samples."
-    ] = (
-        torch.full(data.batch_shape, bool(uses < _LEAST_USES), device=data.Y.device)
-        > state._is_confirmed
-    )
+    advice = "Give more samples."
+    if needs_confirming(model, data):
+        found[
+            "Too few samples use each atom to tell a true one from a blend, and no second start "
+            "found the same atoms. Give more samples."
+        ] = seen.new_ones(data.batch_shape) > state._is_confirmed
     D = normalize(parts(state.mean, data)[0], dim=-2)
     closest = 1 - (D.mT @ D).square().triu(1).amax((-2, -1))
     found[f"Two atoms are all but the same. {advice}"] = closest < twin_limit(sensors, data.atoms)
@@ -75,6 +72,10 @@ def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[
             together > max(_MOST_CORRELATION, _CHANCE / math.sqrt(samples))
         ),
     }
+
+
+def needs_confirming(model: Dictionary, data: DictionaryData) -> bool:
+    return bool(getattr(model.prior, "density", 1) * data.Y.shape[-1] < _LEAST_USES)
 
 
 def _prefers_a_mixture(log_ratios: Tensor, shares: tuple[float, ...]) -> Tensor:

@@ -16,6 +16,8 @@ class Attempts(abc.ABC):
     problem pays only for that test.
     """
 
+    best: Any  # the state that is kept so far, on which the next start may build
+
     def __init__(self, layer: Any, data: Any) -> None:
         self.layer, self.data = layer, data
 

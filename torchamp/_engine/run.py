@@ -36,6 +36,10 @@ _TOLERANCE = {torch.float32: 3e-6, torch.float64: 1e-9}
 _STEPS_BETWEEN_SYNCS = 8
 # Long enough for what one shortcut stirs up to die away before the next.
 _STEPS_BETWEEN_SHORTCUTS = 16
+_RESTLESS = (
+    "It did not come to rest, as may happen close to a threshold or at a small size. Raise "
+    "max_steps or tol; and if you have set a damping, raise that."
+)
 
 
 def first_state(layer: Layer[Any], data: Any) -> Any:
@@ -101,6 +105,7 @@ class Run:
         """After `advance`: the further starts, of up to `count` steps each."""
         starts = attempts.starts()
         while True:
+            attempts.best = self.state
             is_suspect = self._has(Status.CONVERGED) & attempts.is_suspect(self.state)
             members = is_suspect | self._has(Status.UNRELIABLE) | self._has(Status.DIVERGED)
             if not members.any() or (start := next(starts, None)) is None:
@@ -287,7 +292,7 @@ class Run:
         counts = collections.Counter(Status(code).name for code in self._failures)
         share = f" for {{}} of {self.status.numel()} instances" if self.status.dim() else ""
         outcome = " and ".join(name + share.format(count) for name, count in counts.items())
-        advice = " ".join(self.doubts) or "Try more damping, or a larger max_steps or tol."
+        advice = " ".join(self.doubts) or _RESTLESS
         return f"{type(self.layer).__name__} ended with status {outcome}. {advice}"
 
 

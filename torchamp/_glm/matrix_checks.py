@@ -37,6 +37,7 @@ _STANDARD_ERRORS = 3.5
 
 _CHOICE = "or let solve(model, data) choose the layer."
 _OFF_CENTRE = f"The columns of F do not have mean zero: use GAMP(model, centre=True), {_CHOICE}"
+_TYPICAL_SIZE = 1000  # at which to judge a law of inputs that has no size of its own
 _UNEVEN_SCALES = (
     "The rows or columns of F differ in scale, or some are zero: use "
     f"{{}}(model, variances='coordinate'), {_CHOICE}"
@@ -137,13 +138,21 @@ def matrix_doubts(F: Products, is_centred: bool, is_evened: bool) -> dict[str, T
 
 def column_doubts(model: GLM, F: Products) -> dict[str, Tensor]:
     """Those of VAMP with shared variances. It takes any spectrum, but not uneven columns."""
+    if isinstance(model.inputs, inputs.Gaussian):
+        is_uneven = torch.tensor(has_uneven_inputs(model, F.n), device=F.F.device)
+    else:
+        is_uneven = column_unevenness(F.F._column_squares(), F.m) > 1
+    return {_UNEVEN_SCALES.format("VAMP"): is_uneven}
+
+
+def has_uneven_inputs(model: GLM, n: int = _TYPICAL_SIZE) -> bool:
+    """Whether the model itself says that VAMP needs a variance for each column."""
     law = model.inputs
     if not isinstance(law, inputs.Gaussian):
-        return {_UNEVEN_SCALES.format("VAMP"): column_unevenness(F.F._column_squares(), F.m) > 1}
+        return False
     if isinstance(model.prior, priors.Gaussian) and model.unit_count == 1:
-        return {}  # the mean is right on any matrix, and `VAMP.result` mends the variances
-    variances = law._diagonal(law._eigen(F.n)[0]).to(F.F.device)
-    return {_UNEVEN_SCALES.format("VAMP"): column_unevenness(variances, math.inf) > 1}
+        return False  # the mean is right on any matrix, and `VAMP.result` mends the variances
+    return bool(column_unevenness(law._diagonal(law._eigen(law.nearest_size(n))[0]), math.inf) > 1)
 
 
 def column_unevenness(squares: Tensor, m: float) -> Tensor:

@@ -14,7 +14,7 @@ from torchamp._engine.step import InPasses, Pass, Step
 from torchamp._glm import diagnosis
 from torchamp._glm.data import GLMData
 from torchamp._glm.layer import VARIANCES, GLMLayer, blurred
-from torchamp._glm.matrix_checks import column_doubts
+from torchamp._glm.matrix_checks import column_doubts, has_uneven_inputs
 from torchamp._glm.model import GLM, as_amp_model
 from torchamp._glm.spectrum import SOLVERS, Spectrum
 from torchamp._glm.state import error_of
@@ -59,6 +59,7 @@ class VAMP(GLMLayer[LinearStepState]):
         model, damping, start, start_variance, seed, backend: as in `GAMP`.
         variances: "coordinate" takes the scales of the rows and columns out of F, and gives each
             row its own V and each column its own A. It is for a matrix whose scales differ.
+            The default is "shared", unless the model's own inputs have such scales.
         solver: "svd" decomposes F once. "cg" takes up to 50 pairs of products in each step, and
             estimates the spectrum. "auto" decomposes small matrices. Fast transforms need neither.
 
@@ -84,12 +85,14 @@ class VAMP(GLMLayer[LinearStepState]):
         damping: Parameter | None = None,
         start: Any = "auto",
         start_variance: float | None = None,
-        variances: str = "shared",
+        variances: str | None = None,
         solver: str = "auto",
         seed: int = 0,
         backend: str = "auto",
     ) -> None:
         super().__init__(as_amp_model(model), damping, start, start_variance, seed, backend)
+        if variances is None:
+            variances = "coordinate" if has_uneven_inputs(model) else "shared"
         self.variances = as_choice("variances", variances, VARIANCES)
         self.solver = as_choice("solver", solver, SOLVERS)
 

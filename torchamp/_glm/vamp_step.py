@@ -73,7 +73,8 @@ class PlainVAMP(VAMPStep):
     def from_prior(self, state: Any) -> Any:
         v = (self.layer._onsager_scale * state.variance).mean(-1, keepdim=True)
         v, rest = _bounded(v.clamp(min=self.least_variance(state)), state.A, state._rho)  # 1 - A v
-        guess, S = (state.mean - v * state.B) / rest, v / rest
+        # Where the labels fix x, mean - v B is all rounding, and must not be blown up.
+        guess, S = (state.mean - v * state.B) / rest.clamp(min=torch.finfo(v.dtype).eps), v / rest
 
         state = self.solved(dataclasses.replace(state, guess=guess, S=S))
         passed = self.spectrum.transfer(S, state.noise)
