@@ -10,6 +10,7 @@ from benchmarks import (
     beyond,
     committee,
     compact,
+    completion,
     coupling,
     dictionary,
     everyday,
@@ -55,6 +56,7 @@ SUITES = {
     "coupling": coupling.run,
     "coupled-perceptron": coupling.run_perceptron,
     "dictionary": dictionary.run,
+    "completion": completion.run,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

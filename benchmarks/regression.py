@@ -90,7 +90,26 @@ def run_tables() -> None:
             report(f"{name}, {type(model).__name__}", found["fit_time"].mean(), "s")
             for score in scores:
                 report(f"  {score}", found[f"test_{score}"].mean(), "")
+    run_small()
     run_wide()
+
+
+def run_small() -> None:
+    print("The time of AMPClassifier over that of LogisticRegressionCV, both at their defaults")
+    source, y = np.random.default_rng(0), np.repeat(range(8), [143, 77, 52, 35, 15, 5, 5, 5])
+    tables = {
+        "337 rows, 7 columns, 8 uneven classes": (
+            1.3 * source.normal(size=(8, 7))[y] + source.normal(size=(len(y), 7)),
+            y,
+        ),
+        "iris": datasets.load_iris(return_X_y=True),
+        "wine": datasets.load_wine(return_X_y=True),
+    }
+    for name, (X, y) in tables.items():
+        rival = make_pipeline(StandardScaler(), linear_model.LogisticRegressionCV())
+        ours, theirs = (functools.partial(model.fit, X, y) for model in (AMPClassifier(), rival))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            report(name, ratio(ours, theirs, repeats=3), "", at_most=5)
 
 
 def run_wide(m: int = 100, n: int = 2000, seeds: int = 4) -> None:

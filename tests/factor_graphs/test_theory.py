@@ -26,6 +26,12 @@ def code(channel):
     return ta.LDPC(3, 6, channel)
 
 
+@pytest.mark.parametrize("flip", [0.45, 0.495, 0.4999])
+def test_a_code_is_never_worse_than_none(flip):
+    error = theory.amp_limit(code("flip"), noise=flip).misclassification
+    assert error == pytest.approx(flip, abs=2e-4)
+
+
 def run_bp(model, control, n, informed=False):
     """BP's errors and its free entropy."""
     teacher, data = model.sample(n, control, seed=0)

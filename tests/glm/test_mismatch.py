@@ -102,6 +102,12 @@ def test_the_lasso_is_scikit_learns(n):
         assert_mean(np.square(found - teachers.numpy()).mean(-1), predicted, n)
 
 
+def test_the_noiseless_lassos_error_falls_as_the_square_of_the_penalty():
+    model = ta.GLM(GaussBernoulli(0.1), Linear())
+    errors = [theory.amp_limit(model, 0.6, student=lasso(p)).mse / p**2 for p in (1e-4, 1e-6, 1e-8)]
+    assert errors == pytest.approx(errors[:1] * 3, rel=0.01)
+
+
 def test_a_small_penalty_recovers_up_to_the_donoho_tanner_line():
     model = ta.GLM(GaussBernoulli(0.5 * theory.donoho_tanner(0.5)), Linear())
     larger, smaller = (

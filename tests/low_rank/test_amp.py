@@ -128,7 +128,13 @@ def test_clustering_beats_k_means():
     assert_close(model.split(result.mean)[0].sum(-1), torch.ones(1000))
 
 
-def test_a_centred_tensor_needs_an_informed_start():
+def test_a_centred_tensor_at_low_noise_is_found_from_its_unfolding():
+    model = ta.SpikedTensor(Rademacher())
+    teacher, data = model.sample(80, 0.01, 0, batch=2)
+    assert ta.metrics.mse(model, ta.solve(model, data), teacher).max() < 1e-6
+
+
+def test_a_centred_tensor_in_the_hard_phase_needs_an_informed_start():
     model = ta.SpikedTensor(Rademacher(), 3)
     teacher, data = model.sample(150, 0.15, 0)
     blind, informed = (

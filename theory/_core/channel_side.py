@@ -12,6 +12,9 @@ from theory._core.label_averages import LabelAverages
 
 # Below this relative V, omega cannot be told from a kink to eight digits.
 _SMALLEST_VARIANCE = 1e-16
+# Near a kink, a score of order 1 / sqrt(noise) is a difference of terms of order 1 / sqrt(V). So
+# under a loud noise the table ends where V is this share of it, or at most the second share of rho.
+_UNDER_THE_NOISE, _SMALL = 1e-17, 1e-6
 
 
 class Observed(NamedTuple):
@@ -38,7 +41,8 @@ class ChannelSide:
             )
         self.is_blind = first < 1e-14 * later
 
-        start = math.log(max(_SMALLEST_VARIANCE, channel.smallest_variance))
+        drowned = min(_UNDER_THE_NOISE / (later * rho), _SMALL) if channel.labels is None else 0
+        start = math.log(max(_SMALLEST_VARIANCE, channel.smallest_variance, drowned))
         if self.averages.is_rough:
             edges, tolerance = [start, -10.0, -4.0, -1.0, 0.0], 1e-4
         else:

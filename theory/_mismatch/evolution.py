@@ -174,7 +174,7 @@ def _fields(sides: Sides, alphas: Tensor, message: Message) -> tuple[Moments, di
     everyone, channel = torch.arange(len(alphas), device="cpu"), sides.step.channel
     bend_power, of_labels = sides.observe(alphas, moments, everyone, in_full=True)[1]
     label_mse, wrong = sides.label_errors(moments)
-    nothing = max(_NO_ERROR * sides.rho, sides.floor)
+    nothing = max(_NO_ERROR * sides.fineness * sides.rho, sides.floor)
     is_exact, is_certain = (error < nothing for error in (moments.mse, moments.V))
     free_entropy = of_labels - divergence
     if channel.labels is None and not getattr(channel, "noise", 1):  # its density has no bound

@@ -128,6 +128,10 @@ class Completion(ArrayLayer[CompletionState]):
             mean=torch.from_numpy(fitted),
         )
 
+    def change(self, old: CompletionState, new: CompletionState, data: Known) -> Tensor:
+        """In units of the entries' deviation, since the fit to pure noise fades away."""
+        return (new.mean - old.mean).square().mean().sqrt()
+
 
 def _message(known: Known, others: Gaussians) -> tuple[np.ndarray, np.ndarray, float]:
     """A and B for each row, at a noise of 1; and the sum of E (Y - the column's offset)^2."""

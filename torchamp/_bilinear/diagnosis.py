@@ -56,10 +56,11 @@ def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[
     is_empty = -ratios.sum(-2) < sensors * math.log(samples)
     is_dense = _prefers_a_mixture(ratios, _NORMAL_SHARES)
     is_rare = _prefers_a_mixture(for_zeros, _ZERO_SHARES)
-    # Two blends of the same pair of true atoms are in use together.
+    # Two blends of the same pair of true atoms are in use together. Discrete codes show no use.
     usage = ratios.sigmoid()
     usage = normalize(usage - usage.mean(-2, keepdim=True), dim=-2)
-    together = (usage.mT @ usage).triu(1).amax((-2, -1))
+    has_slab = any(variance for _, variance in model.prior.quadrature_landmarks())
+    together = has_slab * (usage.mT @ usage).triu(1).amax((-2, -1))
     return found | {
         f"Some atom's codes are no better explained by the prior than by a normal law. {advice}": (
             is_empty.any(-1)

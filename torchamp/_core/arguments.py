@@ -125,13 +125,14 @@ def as_tensors(*values: Parameter) -> tuple[Tensor, ...]:
     return tuple(torch.as_tensor(v, dtype=kind, device=like.device) for v, kind in pairs)
 
 
-def describe(module: object) -> str:
-    """The arguments of a module that stores them under their own names, less the defaults."""
+def describe(module: object, **usual: object) -> str:
+    """The arguments that a module stores under their own names, less the default or `usual`."""
     arguments = []
     for name, parameter in inspect.signature(type(module)).parameters.items():
         value = getattr(module, name, parameter.default)
         if isinstance(value, Tensor):
             value = value.item() if value.dim() == 0 and not value.is_meta else ...
-        if isinstance(value, float | int | str | tuple) and value != parameter.default:
+        default = usual.get(name, parameter.default)
+        if isinstance(value, float | int | str | tuple) and value != default:
             arguments.append(f"{name}={value!r}")
     return ", ".join(arguments)

@@ -135,7 +135,7 @@ def _progress(
 
     def to_the_end(run: Run, steps: Iterator[None]) -> Iterator[Callable[[], Result]]:
         yield from (run.result for _ in steps)
-        if run.doubts and choose_again and (better := choose_again(run.layer, data)):
+        if run.complaint() and choose_again and (better := choose_again(run.layer, data)):
             run, steps = _begin(better, data, options)
             yield from (run.result for _ in steps)
         attempts = family_of(type(run.layer)).attempts

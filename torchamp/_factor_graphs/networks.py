@@ -20,15 +20,18 @@ _MOST_K_MEANS_POINTS = 20_000
 
 def weighted_adjacency(network: Any) -> Any:
     """Symmetric, with no loops. Of an edge's repeats and its two ways, the heaviest counts."""
+    import pandas as pd
     import scipy.sparse
 
     if hasattr(network, "adjacency"):  # a NetworkX graph, whose nodes keep their order
         places = {node: place for place, node in enumerate(network)}
-        edges = [(places[a], places[b], w) for a, b, w in network.edges(data="weight", default=1)]
-        one, other, weights = np.array(edges, float).reshape(-1, 3).T
+        edges = [(places[a], places[b], w) for a, b, w in network.edges(data="weight")]
+        table = pd.DataFrame(edges, columns=["one", "other", "weight"])
+        weights = pd.to_numeric(table.pop("weight"), errors="coerce").fillna(1)
         # Only the order of weights counts, and in a graph an edge of weight 0 is still an edge.
-        ranks = np.unique(weights, return_inverse=True)[1] + 1.0
-        return adjacency_of(np.stack([one, other], -1).astype(int), len(places), ranks)
+        return adjacency_of(
+            table.to_numpy(int), len(places), weights.rank(method="dense").to_numpy()
+        )
     if isinstance(network, Tensor):
         network = network.detach().cpu().to_dense().numpy()
     matrix = network if scipy.sparse.issparse(network) else np.asarray(network, float)

@@ -25,6 +25,7 @@ from torchamp._glm.matrix_checks import (
     unevenness,
 )
 from torchamp._glm.model import GLM, as_amp_model
+from torchamp._glm.twins import has_twins
 from torchamp._glm.vamp import VAMP
 from torchamp.channels import Linear
 from torchamp.operators._base import Operator
@@ -52,12 +53,14 @@ def choose(model: GLM, data: GLMData) -> GAMP | VAMP:
 
 
 def choose_again(layer: GAMP | VAMP, data: GLMData) -> GAMP | VAMP | None:
-    """After a run that is in doubt: another layer, if the quick look missed something."""
+    """After a run that is in doubt, or restless: another layer, if the quick look missed why."""
     if type(layer) is not GAMP or layer._variant or data._matrix._is_lazy:
         return None
     with full_precision(data.y):
         other = _after_a_close_look(layer.model, data)
-    return other if type(other) is not GAMP or other._variant else None
+        if type(other) is not GAMP or other._variant:
+            return other
+        return VAMP(layer.model) if has_twins(data._matrix) else None
 
 
 def _after_a_close_look(model: GLM, data: GLMData) -> GAMP | VAMP:

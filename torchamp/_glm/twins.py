@@ -53,6 +53,11 @@ def twins_of(model: Any, state: Any, data: GLMData) -> Iterator[Twins]:
         yield Twins(columns, joint, B - A * a + (joint @ a[..., None])[..., 0])
 
 
+def has_twins(F: Operator) -> bool:
+    """GAMP takes thousands of steps to settle the difference of two columns that are not equal."""
+    return len(F.shape) == 2 and not F.dtype.is_complex and any(_sets(F, is_plain=False))
+
+
 def _sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]:
     m, n = F.shape
     if F._is_lazy or F._local is not F or m < _SKETCH or n > min(_WIDEST * m, _MOST_COLUMNS):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchamp import inputs, priors
-from torchamp._core.arguments import Parameter, as_choice
+from torchamp._core.arguments import Parameter, as_choice, describe
 from torchamp._core.tensors import require_entries
 from torchamp._engine.result import Result
 from torchamp._engine.step import InPasses, Pass, Step
@@ -95,6 +95,9 @@ class VAMP(GLMLayer[LinearStepState]):
             variances = "coordinate" if has_uneven_inputs(model) else "shared"
         self.variances = as_choice("variances", variances, VARIANCES)
         self.solver = as_choice("solver", solver, SOLVERS)
+
+    def extra_repr(self) -> str:
+        return describe(self, variances="shared")
 
     def _damped_step(self, state: LinearStepState, data: GLMData) -> Step[LinearStepState]:
         spectrum, weight = state._spectrum or self._spectrum(data), self._weight(state)

@@ -51,7 +51,7 @@ def doubts(
     residuals = Residuals(seen, signals, variances)
     found = {
         _DISAGREES: _is_surprising(model, beliefs[-1], *moments[-1])
-        | _has_another_amplitude(beliefs, moments, seen.bending(signals)),
+        | _has_another_amplitude(beliefs, moments, seen.bending(signals), model.order),
         _UNEVEN: residuals.is_uneven() | torch.stack(spikes).any(0),
         _STRUCTURED: residuals.has_structure(),
     }
@@ -75,7 +75,7 @@ def _is_surprising(model: LowRankModel, belief: Belief, mean: Tensor, variance: 
 
 
 def _has_another_amplitude(
-    beliefs: Sequence[Belief], moments: Sequence[tuple[Tensor, Tensor]], bending: Tensor
+    beliefs: Sequence[Belief], moments: Sequence[tuple[Tensor, Tensor]], bending: Tensor, order: int
 ) -> Tensor:
     """Rao's score test. The signal's amplitude is the product of its factors', so errors add."""
     shift, error, slack = [], [], []
@@ -86,5 +86,7 @@ def _has_another_amplitude(
         error.append(1 / information)
         slack.append(_SLACK * belief.units.k / information)
     misfit, squared_error, least = (torch.stack(part).sum(0) for part in (shift, error, slack))
-    chance = _DEVIATIONS * squared_error.sqrt() + least
+    # An entry of a symmetric Y enters `order` scores, and those with a repeated index are missing.
+    missing = math.comb(order, 2) / scores.shape[-1]
+    chance = _DEVIATIONS * (squared_error * order / len(beliefs)).sqrt() + least + missing
     return misfit.abs() > torch.maximum(chance, _AMPLITUDE + bending)

@@ -82,8 +82,8 @@ def doubts(
     is_exact = is_certain & ~contradicted
     suspected = {} if is_exact.all() else matrix_doubts(matrices)
     return {reason: members & ~is_exact for reason, members in suspected.items()} | {
-        "The estimate does not fit the labels as well as the model says it should. Try another "
-        "start, or more damping; if the labels may be noisy, say so in the channel.": contradicted
+        "The estimate does not fit the labels as well as the model says it should. If they may be "
+        "noisy, say so in the channel. Otherwise they are too few for this instance.": contradicted
     }
 
 

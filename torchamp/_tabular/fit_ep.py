@@ -56,6 +56,8 @@ def fit(
         max_steps=min(_PATIENCE, max(max_steps - brief, 1)),
         tol=tol,
     )
+    if prior == "auto" and table.is_clearly_less(gaussian.error, best.state.error):
+        best = solve_quietly(EP(gaussian), table, max_steps=max(max_steps - brief, 1), tol=tol)
     average, left = _over_supports(best, table), max_steps - len(best.state.evidences)
     if average is None and best.status is Status.MAX_STEPS and left > 0:
         best = solve_quietly(EP(best.state), table, max_steps=left, tol=tol)

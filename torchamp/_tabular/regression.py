@@ -46,7 +46,7 @@ def regress(
     found, error, ridge_error = method.fit(table, prior, baseline, max_steps, tol)
     rivals = {
         "The LASSO": (baseline.error if baseline else math.inf, "Compare the two on other rows."),
-        "Ridge regression": (ridge_error, "Try the Gaussian prior."),
+        "Ridge regression": (ridge_error, "Leave the prior to the fit."),
     }
     doubts = tuple(
         f"{name} seems to predict better than this fit: on new rows it should leave {theirs:.0%} "
