@@ -108,7 +108,7 @@ def run_small() -> None:
     for name, (X, y) in tables.items():
         rival = make_pipeline(StandardScaler(), linear_model.LogisticRegressionCV())
         ours, theirs = (functools.partial(model.fit, X, y) for model in (AMPClassifier(), rival))
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings(action="ignore"):
             report(name, ratio(ours, theirs, repeats=3), "", at_most=5)
 
 

@@ -61,6 +61,16 @@ def test_new_rows_are_filled_from_the_old_columns():
     assert (abs(filled - table[100:]) < 0.05 * table.std(0)).all()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_quiet_columns_are_not_taken_for_other_units(seed):
+    source = np.random.default_rng(seed)
+    table = source.normal(size=(80, 2)) @ source.normal(size=(2, 60)) / 2
+    noisy = table + 0.2 * source.normal(size=table.shape)
+    imputer = AMPCompletion().fit(np.where(source.random(table.shape) < 0.3, noisy, np.nan))
+    assert imputer.rank_ == 2
+    assert imputer.noise_ == pytest.approx(0.04, rel=3 * (2 / 1000) ** 0.5)
+
+
 def test_a_table_with_nothing_known_is_refused():
     with pytest.raises(ValueError, match="Every entry is NaN"):
         AMPCompletion().fit(np.full((4, 3), np.nan))

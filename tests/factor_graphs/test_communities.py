@@ -26,13 +26,13 @@ def test_the_karate_club():
 
 
 def test_an_untidy_network_is_the_clean_one():
-    clean = BPCommunities(2).fit(KARATE)
+    clean = BPCommunities(2, weighted=False).fit(KARATE)
     untidy = nx.MultiDiGraph()
     untidy.add_nodes_from([*KARATE, "alone"])
     untidy.add_edges_from([*KARATE.edges, *list(KARATE.edges)[:9], (1, 0), (5, 5), ("alone",) * 2])
     matrix = nx.to_scipy_sparse_array(untidy)
     for network in untidy, matrix, scipy.sparse.csc_matrix(matrix), torch.tensor(matrix.toarray()):
-        found = BPCommunities(2).fit(network)
+        found = BPCommunities(2, weighted=False).fit(network)
         assert np.array_equal(found.marginals_, [*clean.marginals_, clean.shares_])
 
 

@@ -346,6 +346,6 @@ def test_bad_input(call, message):
 
 def test_a_noise_that_drowns_a_kink_leaves_the_linear_error():
     """To first order in 1 / noise, E g^2 is (E relu')^2 / noise = 1 / (4 noise) at m = 0."""
-    model = ta.GLM(ta.priors.Gaussian(0, 1e-8), ta.channels.ReLU(100.0))
+    model = GLM(Gaussian(0, 1e-8), ReLU(100.0))
     learned = 1 - theory.bayes_optimal(model, 1e7).mse / 1e-8
     assert learned == pytest.approx(1e7 * 1e-8 / 400, rel=1e-2)

@@ -67,6 +67,18 @@ class CompletionState:
         powers = np.linalg.eigvals(u.T @ u @ v.T @ v).real / (len(u) * len(v))
         return int((powers > _IN_USE * self.noise).sum())
 
+    @property
+    def evidence(self) -> float:
+        """The variational bound on ln P(Y) at EM's fixed point, less a constant for each entry."""
+        divergence = sum(
+            (
+                np.linalg.slogdet(_learned(side).covariance)[1]
+                - np.linalg.slogdet(side.covariance)[1]
+            ).sum()
+            for side in (self.rows, self.columns)
+        )
+        return -float(len(self.mean) * np.log(self.noise) + divergence) / 2
+
 
 def posterior(known: Known, others: Gaussians, prior: Gaussians, noise: float) -> Gaussians:
     """Of each row's factors and offset, given those of the columns."""

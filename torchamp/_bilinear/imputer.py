@@ -1,6 +1,7 @@
 """Matrix completion for scikit-learn. `torchamp.estimators` exports it."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +18,8 @@ _INPUTS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite
 # Ranks to allow, each only if the last was all but used up, and if the covariances fit in so many
 # numbers.
 _RANKS, _MOST_NUMBERS = (8, 16, 32, 64), 2**26
-# Columns have units of their own if their deviations differ by this factor, or their means by as
-# many deviations. Only those with so many entries, or half the rows, are asked.
+# Columns may have units of their own if their deviations differ by this factor, or their means by
+# as many deviations. Only those with so many entries, or half the rows, are asked.
 _OWN_UNITS, _ENOUGH = 5.0, 20
 
 
@@ -73,14 +74,8 @@ class AMPCompletion(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         X = validate_data(self, X, **_INPUTS).astype(float)
         if np.isnan(X).all():
             raise ValueError("Every entry is NaN. Use NaN only for those that are missing.")
-        self._centre, self._unit = _standard_units(X)
-        known = Known.of((X - self._centre) / self._unit)
-        source = np.random.default_rng(seed_of(self.random_state))
-        steps, tol = as_count("max_iter", self.max_iter), as_number("tol", self.tol, "[0, inf)")
-        for rank in self._ranks(X.shape):
-            result = Completion(rank, source).run(known, steps, tol)
-            if result.state.rank < rank - 1:
-                break
+        fits = (self._fitted(X, *units) for units in _candidate_units(X))
+        _, result, self._centre, self._unit = max(fits, key=lambda fit: fit[0])
         state = result.state
         self._columns, self._row_prior = tuple(state.columns), tuple(state.row_prior)
         self._noise, self.noise_ = state.noise, state.noise * self._unit**2
@@ -106,6 +101,19 @@ class AMPCompletion(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         filled = self._centre + self._unit * entries(rows.mean, columns.mean)
         return np.where(np.isnan(X), filled.astype(X.dtype), X)
 
+    def _fitted(self, X: np.ndarray, centre: np.ndarray, unit: np.ndarray) -> tuple[Any, ...]:
+        """The evidence in the table's own units, the run, and its centres and units."""
+        known, source = (
+            Known.of((X - centre) / unit),
+            np.random.default_rng(seed_of(self.random_state)),
+        )
+        steps, tol = as_count("max_iter", self.max_iter), as_number("tol", self.tol, "[0, inf)")
+        for rank in self._ranks(X.shape):
+            result = Completion(rank, source).run(known, steps, tol)
+            if result.state.rank < rank - 1:
+                break
+        return result.state.evidence - known.mask.sum(0) @ np.log(unit), result, centre, unit
+
     def _ranks(self, shape: tuple[int, ...]) -> list[int]:
         if self.n_components is not None:
             return [min(as_count("n_components", self.n_components), *shape)]
@@ -119,13 +127,14 @@ class AMPCompletion(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return tags
 
 
-def _standard_units(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A centre and a unit for each column. Ratings share theirs, since some columns have few."""
+def _candidate_units(X: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A centre and a unit for each column: shared, as for ratings, and perhaps its own."""
     peak = np.nanmax(abs(X)) or 1.0  # in whose units no square overflows
     table = np.ma.masked_invalid(X / peak)
     centre, unit = table.mean(), table.std() or 1.0
     means, deviations = table.mean(0).filled(centre), table.std(0).filled(0)
-    asked = deviations[(table.count(0) >= min(_ENOUGH, len(X) / 2)) & (deviations > 0)]
+    yield np.full(len(means), peak * centre), np.full(len(means), peak * unit)
+    is_asked = (table.count(0) >= min(_ENOUGH, len(X) / 2)) & (deviations > 0)
+    asked = deviations[is_asked]
     if len(asked) and max(asked.max() / asked.min(), unit / np.median(asked)) > _OWN_UNITS:
-        return peak * means, peak * np.where(deviations > 0, deviations, asked.min())
-    return np.full(len(means), peak * centre), np.full(len(means), peak * unit)
+        yield peak * means, peak * np.where(deviations > 0, deviations, asked.min())

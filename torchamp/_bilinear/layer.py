@@ -160,9 +160,11 @@ class BiGAMP(Layer[BiGAMPState]):
         channel, power = self.model.channel, _prior_power(self.model, data)
         if not isinstance(channel, Linear):
             return power.new_ones(data.batch_shape)
-        ratio = data._power / (power + constant(channel.noise, power)).detach()
-        is_other = (ratio > _OTHER_UNITS) | ((ratio < 1 / _OTHER_UNITS) & (ratio > 0))
-        return torch.where(is_other, ratio, 1).sqrt()
+        seen, power, noise = data._power, power.detach(), constant(channel.noise, power).detach()
+        is_stronger = seen > _OTHER_UNITS * power + 2 * noise
+        is_weaker = (seen > 0) & (_OTHER_UNITS * seen < power + noise)
+        signal = torch.maximum(seen - noise, seen / _OTHER_UNITS)
+        return torch.where(is_stronger | is_weaker, signal / power, 1).sqrt()
 
     def _heat(self, state: BiGAMPState) -> Tensor:
         progress = ((state._clock + 1) / (self.cooling + 1)).clamp(max=1)
