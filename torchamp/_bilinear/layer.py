@@ -101,7 +101,7 @@ class BiGAMP(Layer[BiGAMPState]):
         if not Y.is_meta:
             model.channel._check_labels(labels_of(model, data))
         shape = (*data.batch_shape, Y.shape[-1], data.atoms)
-        (a, v), unit = model.prior.mean_and_variance(Y), self._unit(data)[..., None, None]
+        (a, v), unit = model.prior.mean_and_variance(Y), _unit(model, data)[..., None, None]
         codes, code_variance = (unit * a).expand(shape), (unit.square() * v).expand(shape)
         D = self._first_atoms(data)
         share = _START_VARIANCE * isinstance(self.start, str)
@@ -119,6 +119,7 @@ class BiGAMP(Layer[BiGAMPState]):
             V=zeros,
             _clock=Y.new_zeros(data.batch_shape),
             _origin=data._sketch,
+            _unit=unit,
             _is_confirmed=Y.new_zeros(data.batch_shape, dtype=torch.bool),
         )
 
@@ -141,30 +142,16 @@ class BiGAMP(Layer[BiGAMPState]):
 
     def _step(self, state: BiGAMPState, data: DictionaryData) -> Step[BiGAMPState]:
         least = max(torch.finfo(data.Y.dtype).eps, self.model.channel.smallest_variance)
-        heat = (self._power(data) * (self._heat(state) + least))[..., None, None]
-        plain, weight = (
-            PlainBiGAMP(self.model, heat, self._unit(data)[..., None, None]),
-            constant(self.damping, data.Y),
-        )
+        heat = (self._power(state, data) * (self._heat(state) + least))[..., None, None]
+        plain, weight = PlainBiGAMP(self.model, heat), constant(self.damping, data.Y)
         of_variances = weight * (state._clock > 0)  # the first have nothing to be damped towards
         variances = Damped(Pass(plain.variances), of_variances, ("R", "V"))
         scores = Damped(Damped(Pass(plain.scores), weight, ("g", "_memory")), of_variances, ("c",))
         return Warmed(InPasses(plain, [variances, scores, plain]))
 
-    def _power(self, data: DictionaryData) -> Tensor:
+    def _power(self, state: BiGAMPState, data: DictionaryData) -> Tensor:
         """E z^2, (*batch,), for a D or an X of zero mean."""
-        return _prior_power(self.model, data) * self._unit(data).square()
-
-    def _unit(self, data: DictionaryData) -> Tensor:
-        """That of the codes, (*batch,). It is 1, unless linear data are clearly in other units."""
-        channel, power = self.model.channel, _prior_power(self.model, data)
-        if not isinstance(channel, Linear):
-            return power.new_ones(data.batch_shape)
-        seen, power, noise = data._power, power.detach(), constant(channel.noise, power).detach()
-        is_stronger = seen > _OTHER_UNITS * power + 2 * noise
-        is_weaker = (seen > 0) & (_OTHER_UNITS * seen < power + noise)
-        signal = torch.maximum(seen - noise, seen / _OTHER_UNITS)
-        return torch.where(is_stronger | is_weaker, signal / power, 1).sqrt()
+        return (_prior_power(self.model, data)[None, None] * state._unit**2)[..., 0, 0]
 
     def _heat(self, state: BiGAMPState) -> Tensor:
         progress = ((state._clock + 1) / (self.cooling + 1)).clamp(max=1)
@@ -180,7 +167,7 @@ class BiGAMP(Layer[BiGAMPState]):
         """
         (D_old, codes_old), (D, codes) = parts(old.mean, data), parts(new.mean, data)
         turned = (normalize(D, dim=-2) - normalize(D_old, dim=-2)).square().sum(-2).mean(-1)
-        power = self._power(data)
+        power = self._power(new, data)
         before, after = (
             rows * atoms.square().mean(-2, keepdim=True).sqrt()
             for atoms, rows in ((D_old, codes_old), (D, codes))
@@ -195,7 +182,7 @@ class BiGAMP(Layer[BiGAMPState]):
 
     def doubts(self, state: BiGAMPState, data: DictionaryData) -> dict[str, Tensor]:
         with full_precision(data.Y):
-            unit = self._unit(data)[..., None, None]  # the checks read only the codes' A and B
+            unit = state._unit  # the checks read only the codes' A and B
             seen = dataclasses.replace(state, A=unit**2 * state.A, B=unit * state.B)
             return doubts(self.model, seen, data)
 
@@ -205,3 +192,15 @@ class BiGAMP(Layer[BiGAMPState]):
 
 def _prior_power(model: Dictionary, data: DictionaryData) -> Tensor:
     return model.prior.second_moment(data.Y) * model.atom_prior.second_moment(data.Y)
+
+
+def _unit(model: Dictionary, data: DictionaryData) -> Tensor:
+    """That of the codes, (*batch,). It is 1, unless linear data are clearly in other units."""
+    power = _prior_power(model, data).detach()
+    if not isinstance(model.channel, Linear):
+        return power.new_ones(data.batch_shape)
+    seen, noise = data._power, constant(model.channel.noise, power).detach()
+    is_stronger = seen > _OTHER_UNITS * power + 2 * noise
+    is_weaker = (seen > 0) & (_OTHER_UNITS * seen < power + noise)
+    signal = torch.maximum(seen - noise, seen / _OTHER_UNITS)
+    return torch.where(is_stronger | is_weaker, signal / power, 1).sqrt()

@@ -28,6 +28,7 @@ class BiGAMPState(HasUpgrades):
     V: Tensor  # its variance
     _clock: Tensor  # steps so far, (*batch,)
     _origin: Sketch | None = dataclasses.field(default=None, metadata=SHARED)
+    _unit: Any = 1.0  # the codes are this times a draw from their prior, (*batch, 1, 1)
     _is_confirmed: Any = False  # whether another start found the same atoms, (*batch,)
 
 

@@ -16,13 +16,10 @@ WARMING_STEPS = 10
 
 
 class PlainBiGAMP(Step[BiGAMPState]):
-    """`variances`, `scores` and `messages`, in that order.
+    """`variances`, `scores` and `messages`, in that order. `heat` is added to the noise."""
 
-    `heat` is added to the noise, and the codes are `unit` times a draw from their prior.
-    """
-
-    def __init__(self, model: Dictionary, heat: Tensor, unit: Tensor) -> None:
-        self.model, self.heat, self.unit = model, heat, unit
+    def __init__(self, model: Dictionary, heat: Tensor) -> None:
+        self.model, self.heat = model, heat
 
     def variances(self, state: BiGAMPState, data: DictionaryData) -> BiGAMPState:
         (D2, X2), (vD, vX) = parts(state.mean.square(), data), parts(state.variance, data)
@@ -53,8 +50,8 @@ class PlainBiGAMP(Step[BiGAMPState]):
     def estimate(self, state: BiGAMPState, data: DictionaryData) -> BiGAMPState:
         (A_D, A_X), (B_D, B_X) = parts(state.A, data), parts(state.B, data)
         D, vD = self.model.atom_prior.denoise(A_D, B_D)
-        X, vX = self.model.prior.denoise(self.unit**2 * A_X, self.unit * B_X)
-        a, v = torch.cat([D, self.unit * X], -2), torch.cat([vD, self.unit**2 * vX], -2)
+        X, vX = self.model.prior.denoise(state._unit**2 * A_X, state._unit * B_X)
+        a, v = torch.cat([D, state._unit * X], -2), torch.cat([vD, state._unit**2 * vX], -2)
         return dataclasses.replace(state, mean=a, variance=v, _clock=state._clock + 1)
 
 

@@ -64,15 +64,17 @@ def _sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]:
         return
     if not len(pairs := _candidates(_sketches(F, is_plain))):
         return
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     involved, places = pairs.unique(return_inverse=True)
     if isinstance(F, Dense):
         entries = F.values[:, involved].double()
     else:
         entries = F.multiply(torch.nn.functional.one_hot(involved, n).to(F.dtype)).T.double()
     is_close = torch.cosine_similarity(*entries[:, places].unbind(-1), 0, 0).abs() > _TWINS
+    if not is_close.any():
+        return
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     edges = tuple(places[is_close].T.cpu().numpy())
     graph = coo_array((np.ones(len(edges[0])), edges), (len(involved),) * 2)
     labels = connected_components(graph, directed=False)[1]
