@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import torchamp as ta
 from torchamp import channels, priors
+from torchamp._glm import twins
 
 
 def source():
@@ -23,6 +24,14 @@ def test_twin_columns_get_their_exact_variance(layer, factor, apart):
     exact = torch.linalg.inv(torch.eye(300) + F.T @ F / 0.01).diag()
     assert_close(result.variance[:10], exact[:10], rtol=0.1, atol=0)
     assert result.variance[10:-10].mean() == pytest.approx(exact[10:-10].mean().item(), rel=0.1)
+
+
+@pytest.mark.parametrize("n", [400, 20_000])
+def test_twins_are_found_among_many_columns(n):
+    F = torch.randn(200, n, generator=source())
+    F[:, 1:200:2] = -F[:, 0:200:2] + 0.15 * F[:, 1:200:2]
+    found = [columns for columns, _ in twins._sets(ta.GLMData(F, F[:, 0])._matrix, True)]
+    assert found == [[first, first + 1] for first in range(0, 200, 2)]
 
 
 def test_a_sparse_weight_is_shared_between_its_twins():

@@ -21,10 +21,13 @@ from torchamp.operators._dense import Dense
 # Columns are twins beyond this cosine, at which AMP's variance is up to four times too small.
 _TWINS = 0.87
 # They are sought among sketches of this many numbers, whose cosine is then above the second one.
-_SKETCH, _CANDIDATE, _BLOCK = 32, 0.72, 512
-# The search takes N^2 products of sketches, which is too much for a matrix that is wider than this,
-_WIDEST, _MOST_COLUMNS = 50, 50_000
-# and the joint posterior of a sparse prior has 2^size terms. VAMP allows for a larger set itself.
+_SKETCH, _CANDIDATE = 32, 0.72
+_SHIFTS = np.arange(0, 49, 3, dtype=np.uint64)[:, None]  # where a key of 16 bits starts
+_UNLIKE = 15  # the most bits in which twins differ
+# More words miss fewer twins. A tall matrix can afford them, and a wide one needs them.
+_ROWS_FOR_A_WORD, _COLUMNS_FOR_A_WORD, _MOST_WORDS = 2000, 5000, 4
+_MOST_COLUMNS = 100_000  # beyond which too many share a key
+# The joint posterior of a sparse prior has 2^size terms. VAMP allows for a larger set itself.
 _LARGEST_SET = 8
 
 
@@ -60,9 +63,10 @@ def has_twins(F: Operator) -> bool:
 
 def _sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]:
     m, n = F.shape
-    if F._is_lazy or F._local is not F or m < _SKETCH or n > min(_WIDEST * m, _MOST_COLUMNS):
+    if F._is_lazy or F._local is not F or m < _SKETCH or not 2 <= n <= _MOST_COLUMNS:
         return
-    if not len(pairs := _candidates(_sketches(F, is_plain))):
+    words = min(1 + max(m // _ROWS_FOR_A_WORD, n // _COLUMNS_FOR_A_WORD), _MOST_WORDS)
+    if not len(pairs := _candidates(_sketches(F, is_plain), words)):
         return
     involved, places = pairs.unique(return_inverse=True)
     if isinstance(F, Dense):
@@ -95,15 +99,25 @@ def _sketches(F: Operator, is_plain: bool) -> Tensor:
     return torch.nn.functional.normalize(rows, dim=0).float().T.contiguous()
 
 
-def _candidates(sketches: Tensor) -> Tensor:
-    """Pairs of columns, (pairs, 2)."""
-    found = [sketches.new_zeros(0, 2, dtype=torch.int64)]
-    for first in range(0, len(sketches), _BLOCK):
-        cosines = (sketches[first : first + _BLOCK] @ sketches[first:].T).abs_()
-        cosines.diagonal().zero_()
-        rows = (cosines.amax(-1) > _CANDIDATE).nonzero()[:, 0]
-        row, column = (cosines[rows] > _CANDIDATE).nonzero().T
-        found.append(first + torch.stack([rows[row], column], -1))
-        if sum(map(len, found)) > _LARGEST_SET * len(sketches):
-            return found[0]  # most columns are alike, and the spectrum shows that
-    return torch.cat(found)
+def _candidates(sketches: Tensor, words: int) -> Tensor:
+    """Pairs of columns, (pairs, 2), in a time that grows as N (Charikar, STOC 2002).
+
+    Each column gets words of 64 bits: its side of so many planes. Twins agree in a long run of
+    them, up to a sign, and so are neighbours once the columns are sorted by that run.
+    """
+    vectors, n = sketches.cpu(), len(sketches)
+    source, found = generator(0, Stream.PROBE), []
+    for planes in torch.randn(words, _SKETCH, 64, generator=source, device="cpu").float():
+        codes = np.packbits((vectors @ planes).numpy() > 0).view(np.uint64)
+        keys = (codes >> _SHIFTS).astype(np.int16)
+        order = (keys ^ (keys >> 15)).argsort(kind="stable")  # flipped, if the first bit is set
+        ranked = codes[order]
+        for gap in range(1, min(3, n)):
+            unlike = np.bitwise_count(ranked[:, gap:] ^ ranked[:, :-gap])
+            is_near = np.minimum(unlike, 64 - unlike) <= _UNLIKE
+            one, other = order[:, gap:][is_near], order[:, :-gap][is_near]
+            found.append(np.minimum(one, other) * n + np.maximum(one, other))
+    pairs = torch.from_numpy(np.stack(np.divmod(np.unique(np.concatenate(found)), n), -1))
+    pairs = pairs[vectors[pairs].prod(1).sum(-1).abs() > _CANDIDATE]
+    # If most columns are alike, the spectrum shows that.
+    return pairs[: len(pairs) * (len(pairs) <= _LARGEST_SET * n)].to(sketches.device)
