@@ -73,7 +73,9 @@ def _sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]:
         entries = F.values[:, involved].double()
     else:
         entries = F.multiply(torch.nn.functional.one_hot(involved, n).to(F.dtype)).T.double()
-    is_close = torch.cosine_similarity(*entries[:, places].unbind(-1), 0, 0).abs() > _TWINS
+    is_close = (
+        torch.nn.functional.normalize(entries, dim=0)[:, places].prod(-1).sum(0).abs() > _TWINS
+    )
     if not is_close.any():
         return
     from scipy.sparse import coo_array
