@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import torchamp as ta
 from torchamp import channels, priors
+from torchamp._engine.loop import solve_quietly
 from torchamp._glm import twins
 
 
@@ -26,11 +27,37 @@ def test_twin_columns_get_their_exact_variance(layer, factor, apart):
     assert result.variance[10:-10].mean() == pytest.approx(exact[10:-10].mean().item(), rel=0.1)
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.parametrize(
+    "model",
+    [
+        ta.GLM(priors.Gaussian(), channels.Linear()),
+        ta.GLM(priors.Gaussian(), channels.Sign(0.05)),
+        ta.GLM(priors.Rademacher(), channels.Linear(0.01)),
+        ta.GLM(priors.Rademacher(), channels.Sign()),
+        ta.GLM(priors.GaussBernoulli(0.5), channels.Linear()),
+        ta.GLM(priors.Laplace(), channels.Linear(0.01)),
+        ta.GLM(priors.ComplexGaussian(), channels.Linear(0.01)),
+        ta.GLM(priors.Gaussian(), channels.Softmax(3, 5.0)),
+    ],
+    ids=lambda model: f"{model.prior}, {model.channel}",
+)
+def test_the_variance_of_twins_is_their_error(model, is_shared):
+    teacher, data = model.sample(120, 4.0, 0, batch=24, shared_matrix=is_shared)
+    F = data.F.clone()
+    F[..., -4:] = F[..., :4]
+    result = solve_quietly(ta.GAMP(model), model._labelled(F, teacher, 0), tol=1e-4, max_steps=100)
+    error = (result.mean - teacher)[:, :4].abs().square().mean()
+    claimed = model._units.diagonal(result.variance)[:, :4].mean()
+    # 96 differences, whose squares vary by up to twice their mean.
+    assert (error / claimed).item() == pytest.approx(1, abs=3 * 2 / 96**0.5)
+
+
 @pytest.mark.parametrize("n", [400, 20_000])
 def test_twins_are_found_among_many_columns(n):
     F = torch.randn(200, n, generator=source())
     F[:, 1:200:2] = -F[:, 0:200:2] + 0.15 * F[:, 1:200:2]
-    found = [columns for columns, _ in twins._sets(ta.GLMData(F, F[:, 0])._matrix, True)]
+    found = [columns for columns, _ in twins.twin_sets(ta.GLMData(F, F[:, 0])._matrix, True)]
     assert found == [[first, first + 1] for first in range(0, 200, 2)]
 
 

@@ -1,7 +1,7 @@
 """Columns that are nearly equal. AMP treats each weight alone, and is too sure of theirs.
 
 The labels fix the sum of two such weights, and hardly their difference. So each small set of twins
-gets one joint message, exp(B . x - x . A x / 2), whose A holds the cosines between their columns.
+gets one joint message, exp(B . x - x . A x / 2), whose A holds the products of their columns.
 """
 
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from torch import Tensor
 from torchamp._core.random import Stream, generator
 from torchamp._glm.data import GLMData
 from torchamp._glm.layer import blurred
-from torchamp._glm.vamp_state import LinearStepState
 from torchamp.operators._base import Operator
 from torchamp.operators._dense import Dense
+from torchamp.priors import Discrete
 
 # Columns are twins beyond this cosine, at which AMP's variance is up to four times too small.
 _TWINS = 0.87
@@ -28,7 +28,10 @@ _UNLIKE = 15  # the most bits in which twins differ
 _ROWS_FOR_A_WORD, _COLUMNS_FOR_A_WORD, _MOST_WORDS = 2000, 5000, 4
 _MOST_COLUMNS = 100_000  # beyond which too many share a key
 # The joint posterior of a sparse prior has 2^size terms. VAMP allows for a larger set itself.
-_LARGEST_SET = 8
+LARGEST_SET = 8
+# With no noise A E x^2 has no bound. This is the most that rounding may then add to a pull, and the
+# most that a joint posterior can take in float64.
+_ROUNDED, _SHARPEST = 0.01, 1e9
 
 
 class Twins(NamedTuple):
@@ -40,42 +43,56 @@ class Twins(NamedTuple):
 
 
 def twins_of(model: Any, state: Any, data: GLMData) -> Iterator[Twins]:
-    """For one real F, (M, N), and a final state of one unit."""
-    for columns, entries in _sets(data._matrix, is_plain=state.A.shape[-1] == 1):
-        A, B, a = (
-            t.expand_as(state.B)[..., columns].double() for t in (state.A, state.B, state.mean)
-        )
-        if isinstance(state, LinearStepState):  # whose A is an average, which twins pull down
-            dg = model.channel.score(data.y, state.omega, blurred(state, state.V))[1]
-            dg = dg if (dg <= 0).all() else dg.mean(-1, keepdim=True).clamp(max=0)
-            joint = entries.T @ (-dg.double()[..., None] * entries)
-        else:
-            unit = torch.nn.functional.normalize(entries, dim=0)
-            joint = unit.T @ unit * (A[..., :, None] * A[..., None, :]).sqrt()
-        # B - A a is the pull of the labels, which stays as it is.
-        yield Twins(columns, joint, B - A * a + (joint @ a[..., None])[..., 0])
+    """For a real F, and a final state of one real unit."""
+    for columns, entries in twin_sets(data._matrix, is_plain=state.A.shape[-1] == 1):
+        g, dg = _scores(model, state, data)  # and not VAMP's A, an average that twins pull down
+        dg = dg if (dg <= 0).all() else dg.mean(-1, keepdim=True).clamp(max=0)
+        joint, a = entries.mT @ (-dg[..., None] * entries), state.mean[..., columns].double()
+        sharpness = joint.diagonal(0, -2, -1).amax(-1, keepdim=True) * state._rho[..., None]
+        pull = (g[..., None] * entries).sum(-2)
+        pull = pull * (sharpness * torch.finfo(g.dtype).eps < _ROUNDED)
+        joint = joint / (sharpness / _SHARPEST).clamp(min=1)[..., None]
+        yield Twins(columns, joint, pull + (joint @ a[..., None])[..., 0])
+
+
+def _scores(model: Any, state: Any, data: GLMData) -> tuple[Tensor, Tensor]:
+    """A discrete estimate may freeze while omega and V lag behind.
+
+    Its own fields then serve, with the variance that a single weight in doubt would give them.
+    """
+    omega, V = state.omega, state.V
+    if isinstance(model.prior, Discrete):
+        is_frozen = (state.variance.sum(-1) < state._rho)[..., None]
+        omega = torch.where(is_frozen, data._matrix.multiply(state.mean), omega)
+        V = torch.where(is_frozen, (state._scale * state._rho / data.F.shape[-1])[..., None], V)
+    return model.channel.score(data.y, omega, blurred(state, V))
 
 
 def has_twins(F: Operator) -> bool:
     """GAMP takes thousands of steps to settle the difference of two columns that are not equal."""
-    return len(F.shape) == 2 and not F.dtype.is_complex and any(_sets(F, is_plain=False))
+    return any(twin_sets(F, is_plain=False))
 
 
-def _sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]:
-    m, n = F.shape
-    if F._is_lazy or F._local is not F or m < _SKETCH or not 2 <= n <= _MOST_COLUMNS:
+def twin_sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]:
+    """Each set's columns, and their entries. Of a batch of matrices, the first is searched."""
+    (*batch, m, n), first = F.shape, (0,) * (len(F.shape) - 2)
+    is_hidden = F._is_lazy or F._local is not F or F._has_orthonormal_rows
+    if is_hidden or m < _SKETCH or not 2 <= n <= _MOST_COLUMNS:
         return
     words = min(1 + max(m // _ROWS_FOR_A_WORD, n // _COLUMNS_FOR_A_WORD), _MOST_WORDS)
     if not len(pairs := _candidates(_sketches(F, is_plain), words)):
         return
     involved, places = pairs.unique(return_inverse=True)
     if isinstance(F, Dense):
-        entries = F.values[:, involved].double()
+        entries = F.values[..., involved]
     else:
-        entries = F.multiply(torch.nn.functional.one_hot(involved, n).to(F.dtype)).T.double()
-    is_close = (
-        torch.nn.functional.normalize(entries, dim=0)[:, places].prod(-1).sum(0).abs() > _TWINS
-    )
+        picks = torch.nn.functional.one_hot(involved, n).to(F.dtype)
+        entries = F.multiply(picks.view(-1, *[1] * len(batch), n).expand(-1, *batch, n)).movedim(
+            0, -1
+        )
+    entries = entries.to(torch.promote_types(F.dtype, torch.float64))
+    one, other = torch.nn.functional.normalize(entries[first], dim=0)[:, places].unbind(-1)
+    is_close = (one.conj() * other).sum(0).abs() > _TWINS
     if not is_close.any():
         return
     from scipy.sparse import coo_array
@@ -85,20 +102,21 @@ def _sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]:
     graph = coo_array((np.ones(len(edges[0])), edges), (len(involved),) * 2)
     labels = connected_components(graph, directed=False)[1]
     sizes = np.bincount(labels)
-    for label in np.flatnonzero((sizes > 1) & (sizes <= _LARGEST_SET)):
+    for label in np.flatnonzero((sizes > 1) & (sizes <= LARGEST_SET)):
         members = np.flatnonzero(labels == label).tolist()
-        yield involved[members].tolist(), entries[:, members]
+        yield involved[members].tolist(), entries[..., members]
 
 
 def _sketches(F: Operator, is_plain: bool) -> Tensor:
     """Of each column, as a unit vector. Where all rows are alike, some of them will do."""
-    m = F.shape[0]
+    m, first = F.shape[-2], (0,) * (len(F.shape) - 2)
     if is_plain and isinstance(F, Dense):
-        rows = F.values[:: m // _SKETCH][:_SKETCH]
+        rows = F.values[first][:: m // _SKETCH][:_SKETCH]
     else:
         mixing = torch.randn(_SKETCH, m, generator=generator(0, Stream.PROBE), device="cpu")
-        rows = F.multiply_transposed(mixing - mixing.mean(-1, keepdim=True))
-    return torch.nn.functional.normalize(rows, dim=0).float().T.contiguous()
+        mixing = (mixing - mixing.mean(-1, keepdim=True)).view(-1, *[1] * len(first), m)
+        rows = F.multiply_transposed(mixing.expand(-1, *F.shape[:-1])).movedim(0, -2)[first]
+    return torch.nn.functional.normalize(rows.real, dim=0).float().T.contiguous()
 
 
 def _candidates(sketches: Tensor, words: int) -> Tensor:
@@ -122,4 +140,4 @@ def _candidates(sketches: Tensor, words: int) -> Tensor:
     pairs = torch.from_numpy(np.stack(np.divmod(np.unique(np.concatenate(found)), n), -1))
     pairs = pairs[vectors[pairs].prod(1).sum(-1).abs() > _CANDIDATE]
     # If most columns are alike, the spectrum shows that.
-    return pairs[: len(pairs) * (len(pairs) <= _LARGEST_SET * n)].to(sketches.device)
+    return pairs[: len(pairs) * (len(pairs) <= LARGEST_SET * n)].to(sketches.device)
