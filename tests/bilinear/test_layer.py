@@ -115,16 +115,16 @@ def test_it_completes_a_matrix_to_the_error_that_counting_predicts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("alpha", "can_be_checked"), [(16.0, False), (24.0, True)])
-def test_no_member_that_misses_an_atom_is_marked_converged(alpha, can_be_checked):
+@pytest.mark.parametrize("alpha", [16.0, 24.0])
+def test_no_member_that_misses_an_atom_is_marked_converged(alpha):
     teacher, data = MODEL.sample(16, alpha, 0, batch=12)
+    layer = ta.BiGAMP(MODEL, cooling=200)
     with pytest.warns(ta.ConvergenceWarning):
-        result = solved(MODEL, data, cooling=200)
-    errors = MODEL.atom_errors(MODEL.split(result)[0], MODEL.split(teacher)[0]).amax(-1)
-    is_converged = result.status == ta.Status.CONVERGED
-    assert (errors > 0.1).any()
-    assert is_converged.any() == can_be_checked
-    assert (errors[is_converged] < 0.01).all()
+        once = ta.solve(layer, data, state=layer.init(data))
+    for result in once, ta.solve(layer, data):
+        errors = MODEL.atom_errors(MODEL.split(result)[0], MODEL.split(teacher)[0]).amax(-1)
+        assert (errors > 0.1).any() == (result is once)
+        assert (errors[result.status == ta.Status.CONVERGED] < 0.01).all()
 
 
 def doubts_after(model, data, steps=100, **options):

@@ -214,7 +214,8 @@ class BP(Layer[BPState]):
         """A model's graph has no evidence beyond the floor, and a large loopy one needs speed."""
         is_numba = self.backend == "numba" or self.schedule == "sequential"
         is_affordable = graph._may_be_a_forest or not fast.is_worthwhile(graph)
-        return self.model is None and not is_numba and is_affordable and graph._is_hard
+        is_own = self.model is None and graph._crowding is None
+        return is_own and not is_numba and is_affordable and graph._is_hard
 
     def _mirrored(self, state: BPState, data: FactorGraph) -> BPState:
         """Flip every variable, run 16 steps, and keep the state with the higher Bethe free entropy.

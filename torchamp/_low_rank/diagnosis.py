@@ -86,7 +86,7 @@ def _has_another_amplitude(
         error.append(1 / information)
         slack.append(_SLACK * belief.units.k / information)
     misfit, squared_error, least = (torch.stack(part).sum(0) for part in (shift, error, slack))
-    # An entry of a symmetric Y enters `order` scores, and those with a repeated index are missing.
-    missing = math.comb(order, 2) / scores.shape[-1]
-    chance = _DEVIATIONS * (squared_error * order / len(beliefs)).sqrt() + least + missing
+    # Each pair of an entry's indices correlates two scores, and is never equal, which loses 1 / N.
+    pairs = math.comb(order, 2)
+    chance = _DEVIATIONS * (pairs * squared_error).sqrt() + least + pairs / scores.shape[-1]
     return misfit.abs() > torch.maximum(chance, _AMPLITUDE + bending)
