@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchamp._bilinear.data import DictionaryData
-from torchamp._bilinear.diagnosis import needs_confirming
+from torchamp._bilinear.diagnosis import has_too_few_entries, needs_confirming
 from torchamp._bilinear.model import FOUND
 from torchamp._bilinear.state import parts
 from torchamp._engine.attempts import Attempts
@@ -19,10 +19,7 @@ _FURTHER_STARTS = 5
 class AtomAttempts(Attempts):
     def starts(self) -> Iterator[Any]:
         layer, data = self.layer, self.data
-        is_hopeless = _known(data).sum((-2, -1)) < layer.model._unknowns(
-            data.atoms, *data.Y.shape[-2:]
-        )
-        if not isinstance(layer.start, str) or is_hopeless.all():
+        if not isinstance(layer.start, str) or has_too_few_entries(layer.model, data).all():
             return
         if layer.model._hides_rotations():
             yield self.started(start=_leading_atoms(data))
@@ -53,13 +50,10 @@ class AtomAttempts(Attempts):
         return dataclasses.replace(kept, _is_confirmed=kept._is_confirmed | agree)
 
 
-def _known(data: DictionaryData) -> Tensor:
-    return torch.ones_like(data.Y) if data.observed is None else data.observed.to(data.Y.dtype)
-
-
 def _leading_atoms(data: DictionaryData) -> Tensor:
     """The leading singular vectors, with the counts of known entries evened out."""
-    rows, columns = (_known(data).sum(axis, keepdim=True).clamp(min=1).rsqrt() for axis in (-1, -2))
+    known = data._known()
+    rows, columns = (known.sum(axis, keepdim=True).clamp(min=1).rsqrt() for axis in (-1, -2))
     left = torch.linalg.svd(rows * data.Y * columns, full_matrices=False).U[..., : data.atoms]
     left = torch.nn.functional.pad(rows * left, (0, data.atoms - left.shape[-1]))
     return torch.nn.functional.normalize(left, dim=-2) * left.shape[-2] ** 0.5

@@ -58,12 +58,9 @@ class DictionaryData:
         """The axes of Y before its last two."""
         return self.Y.shape[:-2]
 
-    @functools.cached_property
-    def _power(self) -> torch.Tensor:
-        """The mean square of the known entries, (*batch,)."""
-        share = 1 if self.observed is None else self.observed.to(self.Y.dtype).mean((-2, -1))
-        with torch.inference_mode(False):
-            return self.Y.detach().square().mean((-2, -1)) / share
+    def _known(self) -> torch.Tensor:
+        """1 for each entry that is known, and 0 for the others."""
+        return torch.ones_like(self.Y) if self.observed is None else self.observed.to(self.Y.dtype)
 
     @functools.cached_property
     def _sketch(self) -> Sketch:

@@ -29,12 +29,11 @@ _LEAST_USES = 50
 
 def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[str, Tensor]:
     sensors, samples = data.Y.shape[-2:]
-    seen = torch.ones_like(data.Y, dtype=torch.bool) if data.observed is None else data.observed
     unknowns = model._unknowns(data.atoms, sensors, samples)
     squares, expected = (part.sum((-2, -1)) for part in (state.g.square(), state.c))
     found = {
         f"Y has fewer known entries than there are unknowns, {unknowns:.0f}. Give more samples, "
-        "or ask for fewer atoms.": seen.sum((-2, -1)).expand(data.batch_shape) < unknowns,
+        "or ask for fewer atoms.": has_too_few_entries(model, data),
         "The residuals are larger than the model allows. Raise the channel's noise, or the number "
         "of atoms.": squares > _MOST_MISFIT * expected,
     }
@@ -45,7 +44,7 @@ def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[
         found[
             "Too few samples use each atom to tell a true one from a blend, and no second start "
             "found the same atoms. Give more samples."
-        ] = seen.new_ones(data.batch_shape) > state._is_confirmed
+        ] = torch.ones_like(squares, dtype=torch.bool) > state._is_confirmed
     D = normalize(parts(state.mean, data)[0], dim=-2)
     closest = 1 - (D.mT @ D).square().triu(1).amax((-2, -1))
     found[f"Two atoms are all but the same. {advice}"] = closest < twin_limit(sensors, data.atoms)
@@ -73,6 +72,11 @@ def doubts(model: Dictionary, state: BiGAMPState, data: DictionaryData) -> dict[
             together > max(_MOST_CORRELATION, _CHANCE / math.sqrt(samples))
         ),
     }
+
+
+def has_too_few_entries(model: Dictionary, data: DictionaryData) -> Tensor:
+    count = data._known().count_nonzero((-2, -1)).expand(data.batch_shape)
+    return count < model._unknowns(data.atoms, *data.Y.shape[-2:])
 
 
 def needs_confirming(model: Dictionary, data: DictionaryData) -> bool:

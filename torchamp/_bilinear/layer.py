@@ -199,7 +199,8 @@ def _unit(model: Dictionary, data: DictionaryData) -> Tensor:
     power = _prior_power(model, data).detach()
     if not isinstance(model.channel, Linear):
         return power.new_ones(data.batch_shape)
-    seen, noise = data._power, constant(model.channel.noise, power).detach()
+    seen = data.Y.detach().square().mean((-2, -1)) / data._known().mean((-2, -1))
+    noise = constant(model.channel.noise, power).detach()
     is_stronger = seen > _OTHER_UNITS * power + 2 * noise
     is_weaker = (seen > 0) & (_OTHER_UNITS * seen < power + noise)
     signal = torch.maximum(seen - noise, seen / _OTHER_UNITS)

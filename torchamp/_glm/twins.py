@@ -44,9 +44,11 @@ class Twins(NamedTuple):
 
 def twins_of(model: Any, state: Any, data: GLMData) -> Iterator[Twins]:
     """For a real F, and a final state of one real unit."""
-    for columns, entries in twin_sets(data._matrix, is_plain=state.A.shape[-1] == 1):
-        g, dg = _scores(model, state, data)  # and not VAMP's A, an average that twins pull down
-        dg = dg if (dg <= 0).all() else dg.mean(-1, keepdim=True).clamp(max=0)
+    if not (sets := list(twin_sets(data._matrix, is_plain=state.A.shape[-1] == 1))):
+        return
+    g, dg = _scores(model, state, data)  # and not VAMP's A, an average that twins pull down
+    dg = dg if (dg <= 0).all() else dg.mean(-1, keepdim=True).clamp(max=0)
+    for columns, entries in sets:
         joint, a = entries.mT @ (-dg[..., None] * entries), state.mean[..., columns].double()
         sharpness = joint.diagonal(0, -2, -1).amax(-1, keepdim=True) * state._rho[..., None]
         pull = (g[..., None] * entries).sum(-2)
