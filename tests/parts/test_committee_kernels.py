@@ -55,6 +55,18 @@ def test_the_sign_committee_is_the_exact_one(k, along, across, dtype):
 
 
 @pytest.mark.slow
+@each_dtype
+@pytest.mark.parametrize("along", [0.01, 0.004, 0.001, 3e-4])
+@pytest.mark.parametrize("k", [3, 4, 5])
+def test_the_table_follows_units_whose_sum_is_almost_known(k, along, dtype):
+    channel = Committee(k)
+    y, omega, V = (part.to(dtype) for part in problem(channel, along, 0.8, 100, unevenness=0))
+    expected = channel._exact(y.double(), omega.double(), V.double(), True)
+    found = channel._served_by("numba").log_partition_and_score(y, omega, V)
+    assert_agree(found, expected, 1e-4 if dtype == torch.float32 else 1e-7)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("channel", [Committee(3), Committee(4), SoftCommittee(2, noise=0.1)])
 def test_amp_takes_the_same_steps_with_kernels(channel):
     model = ta.GLM(ta.priors.Gaussian(), channel)

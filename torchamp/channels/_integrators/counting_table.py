@@ -23,6 +23,9 @@ _LADDER = 2**0.125
 # Below this, tau changes nothing.
 _NEGLIGIBLE = 1e-14
 _MOST_NODES = 400
+# The factor at c = i b has the wavelength 2 pi / b, and its lane's size falls as b^-K. So cells
+# shrink in proportion once b passes this share of reach K^2, but by no more than the second number.
+_RESOLVED, _MOST_SHRINKING = 1 / 3, 4
 
 
 class _Precision(NamedTuple):
@@ -48,10 +51,12 @@ def counting_factors(scales: torch.Tensor, tau: float, dtype: torch.dtype) -> Fa
     rung = math.floor(math.log(widest, _LADDER))
     spacing = _LADDER**rung
     count = math.ceil((extent if is_imaginary else reach * window**0.5) / spacing)
-    if count > _MOST_NODES:
+    shrinking = max(is_imaginary * count * spacing / (_RESOLVED * reach * k**2), 1)
+    if count > _MOST_NODES or shrinking > _MOST_SHRINKING:
         return None
+    cells = math.ceil(shrinking * _PRECISIONS[dtype].cells)
     nodes, roots = _nodes(spacing, count, is_imaginary), _roots(k)
-    taylor = _table(k, spacing, count, is_imaginary, dtype, device)
+    taylor = _table(k, spacing, count, is_imaginary, cells, dtype, device)
 
     # The nodes at -i b give the complex conjugate of those at i b.
     masses = (1 + is_imaginary) * spacing * np.exp(-0.5 * np.abs(nodes) ** 2 / window)
@@ -69,7 +74,7 @@ def counting_factors(scales: torch.Tensor, tau: float, dtype: torch.dtype) -> Fa
         loadings=zeros[0],
         shifts=zeros[:1],
         chances=zeros.new_ones(1),
-        slopes=_PRECISIONS[dtype].cells * scales,
+        slopes=cells * scales,
         origin=(taylor.shape[1] - 1) / 2,
     )
 
@@ -87,12 +92,18 @@ def _roots(k: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=8)
 def _table(
-    k: int, spacing: float, count: int, is_imaginary: bool, dtype: torch.dtype, device: torch.device
+    k: int,
+    spacing: float,
+    count: int,
+    is_imaginary: bool,
+    cells: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> torch.Tensor:
     """Each factor is taken times exp(-(Im c)^2 / 2), which bounds it."""
     from scipy.special import wofz
 
-    c, step = _nodes(spacing, count, is_imaginary), 1 / _PRECISIONS[dtype].cells
+    c, step = _nodes(spacing, count, is_imaginary), 1 / cells
     half = math.ceil((_SATURATED + c.real.max()) / step)
     z = step * np.arange(-half, half + 1)[:, None] + c
     bound, density = np.exp(-0.5 * c.imag**2), np.exp(-0.5 * z.real**2 - 1j * z.real * z.imag)
