@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import torchamp as ta
 from tests.support.parts import each_channel, each_dtype, each_scalar_channel, seeded
 from torchamp._core.units import Units
-from torchamp._kernels import dense as kernels
+from torchamp._kernels import sweep
 from torchamp.operators._dense import Dense
 from torchamp.operators._products import Products
 
@@ -79,6 +79,66 @@ def test_sweep_matches_float64_even_for_outlying_rows(channel, V):
     assert_close(field, g @ F, rtol=1e-4, atol=1e-5 * field.abs().max().item())
 
 
+@given(m=st.integers(1, 40), n=st.integers(16, 70), bits=st.sampled_from([None, 8]))
+def test_a_sweep_takes_any_shape(m, n, bits):
+    F, a = torch.randn(m, n, generator=seeded()) / n**0.5, torch.randn(n, generator=seeded(1))
+    y, offset = torch.randn(2, m, generator=seeded(2))
+    F = F if bits is None else ta.operators.Compact(F, bits=bits)
+    products, V = Products(F, Units(), "numba"), torch.tensor([0.75])
+    omega, g, _, field = products._one_pass(a, offset, ta.channels.Linear(0.25), y, V, V[0])
+    F = products.F.to_dense()
+    assert_close(omega, F @ a - offset)
+    assert_close(g, y - omega)
+    assert_close(field, g @ F)
+
+
+def committee_sweep(channel, along, across, bits=None):
+    """The arguments of `_one_pass`, for a V with these eigenvalues along and across the sum."""
+    k, model = channel.k, ta.GLM(ta.priors.Gaussian(), channel)
+    teacher, data = model.sample(37, 5.5, 0, bits=bits)
+    V = across * torch.eye(k) + (along - across) / k
+    a = teacher + torch.randn(37, k, generator=seeded()) @ torch.linalg.cholesky(V).T
+    offset = 0.1 * across**0.5 * torch.randn(len(data.y), k, generator=seeded(1))
+    products = Products(data.F, model._units, "numba")
+    # Some rows get fields up to 3 deviations on the wrong side.
+    wrong = -torch.arange(1, 7) * V[0, 0].sqrt() / 2 * torch.where(data.y[:6] < 0, -1, 1)
+    offset[:6] = products.multiply(a)[:6] - wrong[:, None]
+    return products, (a, offset, channel, data.y, V[None], V[0, 0])
+
+
+@pytest.mark.xdist_group("committee kernels")
+@pytest.mark.parametrize(
+    ("along", "across"), [(0.1, 0.8), (0.03, 0.8), (0.5, 0.5), (0.6, 0.02), (1e-3, 2e-3)]
+)
+@pytest.mark.parametrize(
+    ("k", "bits"),
+    [(2, None), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(3, None), (4, 8)])],
+)
+def test_a_committee_in_one_pass_is_the_exact_one(k, bits, along, across):
+    products, arguments = committee_sweep(ta.channels.Committee(k), along, across, bits)
+    (a, offset, channel, y, V, _), F = arguments, products.F.to_dense().double()
+    omega, *found, field = products._one_pass(*arguments)
+    assert_close(omega, (F @ a.double()).float() - offset)
+    log_z, *expected = channel._exact(y.double(), omega.double(), V.double(), True)
+    assert (log_z < -4.7).any()  # which the kernel leaves out
+    for ours, exact in zip((*found, field), (*expected, F.T @ expected[0]), strict=True):
+        assert_close(ours.double(), exact, rtol=1e-4, atol=1e-4 * exact.square().mean().sqrt())
+
+
+@pytest.mark.xdist_group("committee kernels")
+def test_a_table_hides_neither_a_users_score_nor_a_nan():
+    class Doubled(ta.channels.Committee):
+        def score(self, y, omega, V):
+            return tuple(2 * part for part in super().score(y, omega, V))
+
+    products, arguments = committee_sweep(ta.channels.Committee(2), 0.3, 0.5)
+    (a, offset, _, *rest), usual = arguments, products.sweep(*arguments)
+    doubled = products.sweep(a, offset, Doubled(2), *rest)
+    assert_close(doubled.Ft_g, 2 * usual.Ft_g, rtol=1e-4, atol=1e-4)
+    offset[9, 1] = torch.nan
+    assert products.sweep(*arguments).Ft_g.isnan().all()
+
+
 @each_channel
 @each_dtype
 def test_runs_agree(channel, dtype):
@@ -92,8 +152,8 @@ def test_runs_agree(channel, dtype):
 
 
 def test_large_problems_use_the_kernel_unless_autograd_needs_torch(monkeypatch):
-    calls, sweep = [], kernels.sweep
-    monkeypatch.setattr(kernels, "sweep", lambda *args: calls.append(1) or sweep(*args))
+    calls, by_curves = [], sweep.by_curves
+    monkeypatch.setattr(sweep, "by_curves", lambda *args: calls.append(1) or by_curves(*args))
     model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
     _, data = model.sample(4096, 1.0, 0)
     threads = torch.get_num_threads()
@@ -113,7 +173,7 @@ data = model.sample(100, 2.0, 0)[1]
 ta.solve(ta.GAMP(model), data)
 assert not {"numba", "scipy", "tensorboard", "matplotlib", "pandas"} & set(sys.modules)
 ta.solve(ta.GAMP(model, backend="numba"), data)
-print(len(ta._kernels.dense._sweep.stats.cache_misses))
+print(len(ta._kernels.sweep._by_curves.stats.cache_misses))
 """
     for _ in range(2):
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -1,36 +1,63 @@
-"""The Numba kernel for a sum of products of tabulated factors. See channels/_factors.py.
+"""The Numba kernel for a sum of products of tabulated factors. See `channels._integrators.factors`.
 
 A complex number is a pair of packs, which hold its two parts for sixteen lanes.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._kernels.launch import helper, kernel, launch
-from torchamp._kernels.packs import WIDTH, load, spread, store, total, unless_below
+from torchamp._kernels.launch import as_operand, helper, inline, kernel, launch
+from torchamp._kernels.packs import WIDTH, load, spread, store, total, unless_below, zero_packs
 
 # The Taylor series of cos(x) and of sin(x) / x in x^2, highest first. Exact for |x| < pi / 4.
-_COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(7, -1, -1))
-_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, -1))
+_COSINE = np.array([(-1) ** n / math.factorial(2 * n) for n in range(7, -1, -1)])
+_SINE = np.array([(-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, -1)])
 
 
-def evaluate(factors: Any, rows: Any, least_z: float, negligible: float) -> tuple[Tensor, ...]:
-    """ln Z, g and dg, in the precision of omega."""
+class Work(NamedTuple):
+    """The fields of `Factors` and of `Rows` as arrays, and room for the results."""
+
+    limits: np.ndarray  # the least Z, a negligible entry, and the least term
+    taylor: np.ndarray
+    weights: np.ndarray
+    constants: np.ndarray
+    waves: np.ndarray
+    loadings: np.ndarray
+    shifts: np.ndarray
+    chances: np.ndarray
+    slopes: np.ndarray
+    origin: float
+    omega: np.ndarray
+    signs: np.ndarray
+    kinds: np.ndarray
+    labels: np.ndarray
+    log_z: np.ndarray
+    g: np.ndarray
+    dg: np.ndarray
+
+
+def prepare(factors: Any, rows: Any) -> tuple[tuple[int, ...], Work]:
     taylor, (count, k) = factors.taylor, rows.omega.shape
     found = [taylor.new_empty((count, *[k] * axes)) for axes in range(3)]
-    # The length of a tuple is known when the kernel is compiled, so loops over it are unrolled.
-    orders = (0,) * taylor.shape[2]
     # A term above this, times two ratios that are not negligible, is never subnormal and slow.
-    least_term = 10 * torch.finfo(taylor.dtype).tiny / negligible**2
-    limits = taylor.new_tensor([least_z, negligible, least_term])
+    least_term = 10 * torch.finfo(taylor.dtype).tiny / factors.negligible**2
+    limits = taylor.new_tensor([factors.least_z, factors.negligible, least_term])
     omega, signs, labels = (part.to(taylor) for part in (rows.omega, rows.signs, rows.labels))
-    launch(_evaluate, orders, limits, *factors, omega, signs, rows.kinds, labels, *found)
-    return tuple(part.to(rows.omega.dtype) for part in found)
+    parts = limits, *factors, omega, signs, rows.kinds, labels, *found
+    # The length of a tuple is known when the kernel is compiled, so loops over it are unrolled.
+    return (0,) * taylor.shape[2], Work(*map(as_operand, parts))
+
+
+def evaluate(factors: Any, rows: Any) -> tuple[Tensor, ...]:
+    """ln Z, g and dg, in the precision of omega."""
+    orders, work = prepare(factors, rows)
+    launch(_evaluate, orders, work)
+    return tuple(torch.from_numpy(x).to(rows.omega.dtype) for x in (work.log_z, work.g, work.dg))
 
 
 @helper
@@ -71,9 +98,10 @@ def _take(sums: Any, slot: int) -> Any:
 def _horner(orders: Any, taylor: Any, first: int, t: Any) -> Any:
     """The value, slope and second derivative of the series that starts at this entry."""
     last, stride = len(orders) - 1, 2 * taylor.shape[-1]
-    slope = load(taylor, first + last * stride)
-    value, half = slope * t + load(taylor, first + (last - 1) * stride), spread(0, taylor)
-    for n in range(last - 2, -1, -1):
+    half = load(taylor, first + last * stride)
+    value = half * t + load(taylor, first + (last - 1) * stride)
+    slope, value = half * t + value, value * t + load(taylor, first + (last - 2) * stride)
+    for n in range(last - 3, -1, -1):
         half, slope = half * t + slope, slope * t + value
         value = value * t + load(taylor, first + n * stride)
     return value, slope, half + half
@@ -118,78 +146,73 @@ def _accumulate(k: int, term: Any, ratios: Any, sums: Any) -> None:
 
 
 @helper
-def _finish(row: int, z: Any, sign: Any, sums: Any, slopes: Any, g: Any, dg: Any) -> None:
+def _finish(work: Any, k: int, row: int, z: Any, sums: Any, slopes: Any) -> None:
     """From the derivatives of Z in the positions to those of ln Z in omega."""
-    slot = 1
-    for unit in range(g.shape[1]):
+    g, dg, slot = work.g, work.dg, 1
+    for unit in range(k):
         scale = slopes[unit] / z
-        g[row, unit] = sign * scale * _take(sums, slot)
+        g[row, unit] = work.signs[row] * scale * _take(sums, slot)
         for other in range(unit + 1):
             second = scale * slopes[other] * _take(sums, slot + 1 + other)
             dg[row, unit, other] = dg[row, other, unit] = second - g[row, unit] * g[row, other]
         slot += unit + 2
 
 
-@kernel
-def _evaluate(
-    threads: int,
-    orders: Any,
-    limits: Any,
-    taylor: Any,
-    weights: Any,
-    constants: Any,
-    waves: Any,
-    loadings: Any,
-    shifts: Any,
-    chances: Any,
-    slopes: Any,
-    origin: float,
-    omega: Any,
-    signs: Any,
-    kinds: Any,
-    labels: Any,
-    log_z: Any,
-    g: Any,
-    dg: Any,
-) -> None:
-    (count, k), (tables, cells, _, _, lanes) = omega.shape, taylor.shape
-    for thread in numba.prange(threads):
-        has_phase, carriers = waves.shape[1] > 0, waves[0].astype(taylor.dtype)
-        rounded_slopes = slopes.astype(taylor.dtype)
-        sums = np.zeros((k + 1) * (k + 2) // 2 * WIDTH, taylor.dtype)
-        ratios, angles = np.empty(4 * k * WIDTH, taylor.dtype), np.empty(lanes, taylor.dtype)
-        firsts, offsets = np.empty(k, np.int64), np.empty(k, taylor.dtype)
-        for row in range(count * thread // threads, count * (thread + 1) // threads):
-            for s in range(len(shifts)):
-                along = 0.0
-                for unit in range(k):
-                    x = origin + signs[row] * slopes[unit] * omega[row, unit] + shifts[s, unit]
-                    along += loadings[unit] * x
-                    x = min(x, cells - 1.0) if x > 0 else 0.0
-                    cell = min(unit, tables - 1) * cells + int(x + 0.5)
-                    firsts[unit], offsets[unit] = cell * len(orders) * 2 * lanes, x - int(x + 0.5)
-                label = labels[row]
-                for j in range(waves.shape[1]):  # in float64, since a phase may be many turns
-                    turns = (waves[0, j] * along + waves[1, j] * label) * (0.5 / math.pi)
-                    angles[j] = (np.rint(turns) - turns) * (0.5 * math.pi)
+@inline
+def scratch_for(work: Any) -> Any:
+    """What one thread needs for `score_row`."""
+    k, lanes, real = len(work.slopes), work.taylor.shape[-1], work.taylor.dtype
+    sums, ratios = zero_packs((k + 1) * (k + 2) // 2, real), zero_packs(4 * k, real)
+    firsts, offsets = np.empty(k, np.int64), np.empty(k, real)
+    carriers, slopes = work.waves[0].astype(real), work.slopes.astype(real)
+    return sums, ratios, np.empty(lanes, real), firsts, offsets, carriers, slopes
 
-                chance, own = spread(chances[s], taylor), 2 * kinds[row] * lanes
-                for lane in range(0, lanes, WIDTH):
-                    re, im = load(weights, own + lane), load(weights, own + lanes + lane)
-                    term = chance * re, chance * im
-                    if has_phase:
-                        term = _times(term, _phase(angles, lane))
-                    for unit in range(k):
-                        at, t = firsts[unit] + lane, spread(offsets[unit], taylor)
-                        term, first, second = _include(orders, limits, taylor, at, t, term)
-                        if has_phase:  # whose own derivative is -i c
-                            c = spread(loadings[unit], taylor) * load(carriers, lane)
-                            rise = c * (first[1] + first[1] - c), c * (first[0] + first[0])
-                            second = second[0] + rise[0], second[1] - rise[1]
-                            first = first[0], first[1] - c
-                        _write(ratios, 2 * unit, first)
-                        _write(ratios, 2 * unit + 1, second)
-                    _accumulate(k, term, ratios, sums)
-            z = max(constants[kinds[row]] + _take(sums, 0), limits[0])
-            log_z[row] = math.log(z)
-            _finish(row, z, signs[row], sums, rounded_slopes, g, dg)
+
+@helper
+def score_row(orders: Any, work: Any, scratch: Any, k: int, row: int) -> None:
+    """Write ln Z, g and dg."""
+    sums, ratios, angles, firsts, offsets, carriers, rounded_slopes = scratch
+    limits, taylor, waves = work.limits, work.taylor, work.waves
+    (tables, cells, _, _, lanes), has_phase = taylor.shape, waves.shape[1] > 0
+    for s in range(len(work.shifts)):
+        along = 0.0
+        for unit in range(k):
+            x = work.signs[row] * work.slopes[unit] * work.omega[row, unit]
+            x += work.origin + work.shifts[s, unit]
+            along += work.loadings[unit] * x
+            x = min(x, cells - 1.0) if x > 0 else 0.0
+            cell = min(unit, tables - 1) * cells + int(x + 0.5)
+            firsts[unit], offsets[unit] = cell * len(orders) * 2 * lanes, x - int(x + 0.5)
+        label = work.labels[row]
+        for j in range(waves.shape[1]):  # in float64, since a phase may be many turns
+            turns = (waves[0, j] * along + waves[1, j] * label) * (0.5 / math.pi)
+            angles[j] = (np.rint(turns) - turns) * (0.5 * math.pi)
+
+        chance, own = spread(work.chances[s], taylor), 2 * work.kinds[row] * lanes
+        for lane in range(0, lanes, WIDTH):
+            re, im = load(work.weights, own + lane), load(work.weights, own + lanes + lane)
+            term = chance * re, chance * im
+            if has_phase:
+                term = _times(term, _phase(angles, lane))
+            for unit in range(k):
+                at, t = firsts[unit] + lane, spread(offsets[unit], taylor)
+                term, first, second = _include(orders, limits, taylor, at, t, term)
+                if has_phase:  # whose own derivative is -i c
+                    c = spread(work.loadings[unit], taylor) * load(carriers, lane)
+                    rise = c * (first[1] + first[1] - c), c * (first[0] + first[0])
+                    second = second[0] + rise[0], second[1] - rise[1]
+                    first = first[0], first[1] - c
+                _write(ratios, 2 * unit, first)
+                _write(ratios, 2 * unit + 1, second)
+            _accumulate(k, term, ratios, sums)
+    z = max(work.constants[work.kinds[row]] + _take(sums, 0), limits[0])
+    work.log_z[row] = math.log(z)
+    _finish(work, k, row, z, sums, rounded_slopes)
+
+
+@kernel
+def _evaluate(threads: int, orders: Any, work: Any) -> None:
+    for thread in numba.prange(threads):
+        (count, k), scratch = work.omega.shape, scratch_for(work)
+        for row in range(count * thread // threads, count * (thread + 1) // threads):
+            score_row(orders, work, scratch, k, row)

@@ -19,8 +19,9 @@ from torch import Tensor
 _MATH = {"reassoc", "contract", "nsz"}
 
 inline: Any = numba.njit(inline="always", fastmath=_MATH)
-# Inlined by the compiler and not by Numba, which is quicker to build.
-helper: Any = numba.njit(fastmath=_MATH, error_model="numpy", forceinline=True)
+# Inlined by the compiler and not by Numba, which is quicker to build. It can neither make nor
+# return an array, since it counts no references: each count is an atomic write that threads share.
+helper: Any = numba.njit(fastmath=_MATH, error_model="numpy", forceinline=True, _nrt=False)
 
 
 def kernel(function: Callable[..., None], parallel: bool = True) -> Any:
@@ -33,8 +34,12 @@ def thread_count() -> int:
     return min(torch.get_num_threads(), most)
 
 
-def launch(compiled: Any, *operands: Tensor | np.ndarray | float | tuple[float, ...]) -> None:
-    arrays = [x.detach().contiguous().numpy() if isinstance(x, Tensor) else x for x in operands]
+def as_operand(value: Any) -> Any:
+    return value.detach().contiguous().numpy() if isinstance(value, Tensor) else value
+
+
+def launch(compiled: Any, *operands: Tensor | np.ndarray | float | tuple[Any, ...]) -> None:
+    arrays = [as_operand(value) for value in operands]
     with _lock:
         threads = thread_count()
         if _is_forked:

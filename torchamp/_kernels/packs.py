@@ -7,6 +7,7 @@ and / with each other. Numba's cache sees a change here only once a kernel's own
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
@@ -69,6 +70,31 @@ def store(_: Any, array: Any, first: Any, pack: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, entry: Any) -> Any:
+    """Start to bring this entry into the cache. One beyond the array does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        place = builder.bitcast(_address(context, builder, signature, arguments), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _INDEX, _INDEX, _INDEX])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        to_read, second_level, of_data = _INDEX(0), _INDEX(2), _INDEX(1)
+        builder.call(function, [place, to_read, second_level, of_data])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), emit
+
+
+@intrinsic
+def repeated(_: Any, value: Any, like: Any) -> Any:
+    """A tuple as long as the tuple `like`. Unlike an array, it can stay in the registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_tuple(builder, signature.return_type, [arguments[0]] * len(like))
+
+    return types.UniTuple(value, len(like))(value, like), emit
+
+
+@intrinsic
 def spread(_: Any, number: Any, like: Any) -> Any:
     """A pack of one number, in the precision of the array `like`."""
 
@@ -82,10 +108,11 @@ def spread(_: Any, number: Any, like: Any) -> Any:
 
 @intrinsic
 def converted(_: Any, pack: Any, like: Any) -> Any:
-    """In the precision of the array `like`."""
+    """Floats or integers, in the precision of the array `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         convert = builder.fpext if like.dtype.bitwidth > pack.real.bitwidth else builder.fptrunc
+        convert = builder.sitofp if isinstance(pack.real, types.Integer) else convert
         return convert(arguments[0], context.get_value_type(signature.return_type))
 
     return Pack(like.dtype)(pack, like), emit
@@ -150,6 +177,14 @@ def unless_below(_: Any, pack: Any, least: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", size, bound), other, value)
 
     return pack(pack, pack, pack), emit
+
+
+@extending.register_jitable
+def zero_packs(count: int, real: Any) -> Any:
+    """An array of so many packs, none of which straddles two lines of the cache."""
+    room = np.zeros((count + 1) * WIDTH, real)
+    first = -(np.int64(room.ctypes.data) // room.itemsize) % WIDTH
+    return room[first : first + count * WIDTH]
 
 
 def _define(operation: Any, instruction: str) -> None:

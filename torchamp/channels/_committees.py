@@ -12,7 +12,7 @@ from torchamp.channels._evidence import Evidence, probit, sign_of
 from torchamp.channels._integrators.blocks import Accuracy, grouped, mixed, rescaled
 from torchamp.channels._integrators.counting import count_evidence
 from torchamp.channels._integrators.counting_table import counting_factors
-from torchamp.channels._integrators.factors import Rows, evaluate
+from torchamp.channels._integrators.factors import Rows, Table, evaluate
 from torchamp.channels._integrators.quadrants import FLATTEST, agreement, quadrant_evidence
 from torchamp.channels._symmetry import best_assignment
 from torchamp.channels._vector import VectorChannel
@@ -68,18 +68,22 @@ class Committee(_SignUnits):
         has_kernel = self._kernel_for(rows, omega) != "torch"
         return self.k > 2 and has_kernel and (rows >= _LEAST_ROWS * groups or groups == 1)
 
-    def _tabulated(
-        self, y: Tensor, omega: Tensor, V: Tensor, dtype: torch.dtype, kernel: str
-    ) -> tuple[Evidence, Tensor] | None:
+    def _table(self, y: Tensor, omega: Tensor, V: Tensor, dtype: torch.dtype) -> Table | None:
         slope, correlation = self._standardised(V[None].double())
         r = correlation.item()
         if not math.isfinite(r):
             return None
         factors = counting_factors(slope.flatten() / math.sqrt(1 - r), r / (1 - r), dtype)
-        if factors is None:
+        rows = Rows(omega, sign_of(y), (y == 0).long(), y)
+        return factors and Table(factors, rows, math.log(_RARE[dtype]))
+
+    def _tabulated(
+        self, y: Tensor, omega: Tensor, V: Tensor, dtype: torch.dtype, kernel: str
+    ) -> tuple[Evidence, Tensor] | None:
+        if (table := self._table(y, omega, V, dtype)) is None:
             return None
-        found = evaluate(factors, Rows(omega, sign_of(y), (y == 0).long(), y), kernel)
-        return found, found.log_z > math.log(_RARE[dtype])
+        found = evaluate(table.factors, table.rows, kernel)
+        return found, found.log_z > table.least_log_z
 
     def _grouped(self, y: Tensor, omega: Tensor, V: Tensor, accuracy: Accuracy) -> Evidence:
         slope, r = self._standardised(V)

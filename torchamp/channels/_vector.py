@@ -13,6 +13,7 @@ from torchamp._core.tracing import is_readable
 from torchamp.channels._base import JointChannel
 from torchamp.channels._evidence import Evidence
 from torchamp.channels._integrators.blocks import Accuracy, grouped, in_groups
+from torchamp.channels._integrators.factors import Table
 
 
 class VectorChannel(JointChannel):
@@ -41,6 +42,10 @@ class VectorChannel(JointChannel):
         """Whether `_tabulated` pays for so many rows, in so many groups that each share a V."""
         return False
 
+    def _table(self, y: Tensor, omega: Tensor, V: Tensor, dtype: torch.dtype) -> Table | None:
+        """For flat rows and one V, if the `Factors` can be made before omega is known."""
+        return None
+
     def _tabulated(
         self, y: Tensor, omega: Tensor, V: Tensor, dtype: torch.dtype, kernel: str
     ) -> tuple[Evidence, Tensor] | None:
@@ -61,13 +66,11 @@ class VectorChannel(JointChannel):
         if self.k == 1:
             log_z, g, dg = self._exact(y, omega[..., None], V[..., None, None], tails)
             return Evidence(log_z, g[..., 0], dg[..., 0, 0])
-        if not is_readable(y, omega, V):
+        # A table is sized by V, which a device would have to stop to show.
+        if not (is_readable(y, omega, V) and (omega.is_cpu or self._backend == "triton")):
             return self._exact(y, omega, V, tails)
         shape, (labels, fields, covariances) = grouped(self.k, y, omega, V)
         rows = labels.numel()
-        # A table is sized by V, which a device would have to stop to show.
-        if not (omega.is_cpu or self._backend == "triton"):
-            return self._exact(y, omega, V, tails)
         is_finite = rows > 0 and (labels.sum() + fields.sum() + covariances.sum()).isfinite()
         if not (is_finite and self._takes_tables(rows, len(labels), omega)):
             return self._exact(y, omega, V, tails)
@@ -79,7 +82,13 @@ class VectorChannel(JointChannel):
         return Evidence(*(part.reshape((*shape, *part.shape[1:])) for part in parts))
 
     def _by_tables(
-        self, y: Tensor, omega: Tensor, V: Tensor, dtype: torch.dtype, kernel: str, tails: bool
+        self,
+        y: Tensor,
+        omega: Tensor,
+        V: Tensor,
+        dtype: torch.dtype,
+        kernel: str,
+        tails: bool = True,
     ) -> Evidence:
         """Rows too unlikely for a table go to a finer one, and then to the exact method."""
         if (outcome := self._tabulated(y, omega, V, dtype, kernel)) is None:

@@ -10,7 +10,6 @@ from torchamp.channels import Channel
 from torchamp.operators._base import Operator
 from torchamp.operators._device_sweep import sweep_on_device
 from torchamp.operators._intake import as_operator
-from torchamp.operators._score_table import tabulate
 
 
 class Sweep(NamedTuple):
@@ -109,34 +108,28 @@ class Products:
     def _one_pass(
         self, a: Tensor, offset: Tensor, channel: Channel, y: Tensor, V: Tensor, scale: Tensor
     ) -> tuple[Tensor, ...] | None:
-        """omega, g, dg and F^T g in one read of F, where that can be done.
+        """omega, g, dg and F^T g in one read of F, where that can be done."""
+        is_single = a.dim() == 1 + len(self.units.shape)
+        if not (is_single and a.dtype == offset.dtype == torch.float32):
+            return None
+        if a.dim() == 1 and (stored := self.F._for_triton(self.backend, a, offset, y, V)):
+            return sweep_on_device(stored, a, offset, channel, y, V, _reach(a, offset, scale))
+        if (stored := self.F._for_kernels(self.backend, a, offset, y, V)) is None:
+            return None
+        from torchamp.operators._host_sweep import sweep_on_host, sweep_units_on_host  # loads Numba
 
-        A row's score depends on that row alone. So, given a table of the score, a kernel can add
-        the row's share of F^T g while the row is still in the cache.
-        """
-        is_single = a.dim() == 1 and a.dtype == offset.dtype == torch.float32
-        if not is_single:
-            return None
-        on_device = self.F._for_triton(self.backend, a, offset, y, V)
-        if (stored := on_device or self.F._for_kernels(self.backend, a, offset, y, V)) is None:
-            return None
-        reach = 6 * (scale * a.square().mean()).sqrt() + offset.abs().max()
-        if on_device:
-            return sweep_on_device(stored, a, offset, channel, y, V, reach)
-        if (table := tabulate(channel, V, reach.item())) is None:
-            return None
-        from torchamp._kernels import dense as kernels
-
-        values, scales = stored
-        omega, g, dg, field, skipped = kernels.sweep(values, scales, a, offset, y, table)
-        if len(skipped):  # where the table is not accurate, read the rows again
-            g[skipped], dg[skipped] = channel.score(y[skipped], omega[skipped], V)
-            field += kernels.combine_rows(values, skipped, (scales * g)[None, skipped])[0]
-        return omega, g, dg, field
+        if a.dim() == 1:
+            return sweep_on_host(stored, a, offset, channel, y, V, _reach(a, offset, scale))
+        return sweep_units_on_host(stored, a, offset, channel, y, V)
 
     def _product(self, vectors: Tensor, transpose: bool) -> Tensor:
         product = self.F._on_columns(self.units.columns(vectors), transpose, self.backend)
         return self.units.vectors(product)
+
+
+def _reach(a: Tensor, offset: Tensor, scale: Tensor) -> Tensor:
+    """A bound on nearly every |omega|."""
+    return 6 * (scale * a.square().mean()).sqrt() + offset.abs().max()
 
 
 class OfRealWeights(Products):

@@ -39,6 +39,14 @@ class Factors(NamedTuple):
     slopes: Tensor  # the cells in a unit of omega, (K,)
     origin: float  # the position of omega = 0
 
+    @property
+    def least_z(self) -> float:
+        return _LEAST_Z[self.taylor.dtype]
+
+    @property
+    def negligible(self) -> float:
+        return negligible(self.taylor.dtype)
+
 
 class Rows(NamedTuple):
     """A position is origin + sign slope omega. Beyond the table, it counts as at its end."""
@@ -49,8 +57,14 @@ class Rows(NamedTuple):
     labels: Tensor
 
 
+class Table(NamedTuple):
+    factors: Factors
+    rows: Rows
+    least_log_z: float  # of a row that may be trusted
+
+
 class Placed(NamedTuple):
-    """The same rows, in float64."""
+    """`Rows`, in float64."""
 
     positions: Tensor
     kinds: Tensor
@@ -73,20 +87,19 @@ def negligible(dtype: torch.dtype) -> float:
 
 def evaluate(factors: Factors, rows: Rows, backend: str) -> Evidence:
     """By the "numba" or "triton" kernel, or by the plain "torch" that tests hold them to."""
-    small, least = negligible(factors.taylor.dtype), _LEAST_Z[factors.taylor.dtype]
     if backend == "numba":
         from torchamp._kernels.factors import evaluate as in_numba
 
-        return Evidence(*in_numba(factors, rows, least, small))
+        return Evidence(*in_numba(factors, rows))
     slopes = rows.signs[:, None] * factors.slopes
     placed = Placed(factors.origin + slopes * rows.omega, rows.kinds, rows.labels.double())
     if backend == "triton":
         from torchamp._kernels import gpu
 
-        z, first, second = gpu.run("factors", factors, placed, small)
+        z, first, second = gpu.run("factors", factors, placed, factors.negligible)
     else:
-        z, first, second = _in_torch(factors, placed, small)
-    z = (z + factors.constants[rows.kinds]).clamp(min=least)
+        z, first, second = _in_torch(factors, placed, factors.negligible)
+    z = (z + factors.constants[rows.kinds]).clamp(min=factors.least_z)
     g, slopes = first / z[:, None], slopes.to(z)
     dg = second / z[:, None, None] - g[:, :, None] * g[:, None, :]
     found = z.log(), slopes * g, slopes[:, :, None] * dg * slopes[:, None, :]

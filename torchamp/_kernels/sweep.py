@@ -1,0 +1,195 @@
+"""Numba kernels for all that a step does with F, in one read of it.
+
+A row's score depends on that row alone. So, given a table of the score, the row's share of F^T g is
+added while the row is still in the cache. One loop takes F a for four new rows and F^T g for the
+four before them, so that the arithmetic is done while the memory is awaited.
+"""
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from numba.cpython.unsafe.tuple import tuple_setitem
+from torch import Tensor
+
+from torchamp._kernels import factors
+from torchamp._kernels.launch import helper, kernel, launch, thread_count
+from torchamp._kernels.packs import WIDTH, converted, load, prefetch, repeated, spread, store, total
+
+# Beyond so many units, the sums of four rows no longer fit in the registers.
+_MOST_UNITS = 4
+_ROWS = 4
+_AHEAD = 1024  # how many columns early the memory is asked for
+
+
+class Swept(NamedTuple):
+    omega: Tensor
+    g: Tensor
+    dg: Tensor
+    field: Tensor  # F^T g, without the rows that were skipped
+    skipped: Tensor  # the rows where the table is not accurate, whose g and dg mean nothing
+
+
+def suits(n: int, k: int) -> bool:
+    return n >= WIDTH and k <= _MOST_UNITS
+
+
+def by_curves(F: Tensor, scales: Tensor, a: Tensor, offset: Tensor, y: Tensor, table: Any) -> Swept:
+    """For one unit, with omega = scales F a - offset, and an operators `ScoreTable`."""
+    omega, g, dg = -offset, torch.empty_like(offset), torch.empty_like(offset)
+    field, skipped = _run(_by_curves, F, scales, a[:, None], y, *table, omega, g, dg)
+    return Swept(omega, g, dg, field[:, 0], skipped)
+
+
+def by_factors(F: Tensor, scales: Tensor, a: Tensor, table: Any) -> Swept:
+    """For several units, and a channel's `Table`. scales F a is added to the fields of its rows."""
+    orders, work = factors.prepare(table.factors, table.rows)
+    field, skipped = _run(_by_factors, F, scales, a, orders, work, table.least_log_z)
+    return Swept(*map(torch.from_numpy, (work.omega, work.g, work.dg)), field, skipped)
+
+
+def _run(compiled: Any, F: Tensor, scales: Tensor, a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The last pack of a row overlaps the one before it, and there it meets zeros in place of a."""
+    (n, k), whole, overlap = a.shape, len(a) // WIDTH * WIDTH, -len(a) % WIDTH
+    columns = torch.cat([a[:whole].T, a.new_zeros(k, overlap), a[whole:].T], 1)
+    shares = a.new_zeros(thread_count(), k, n + overlap)
+    is_skipped = torch.zeros_like(scales, dtype=torch.bool)
+    # The length of a tuple is known when the kernel is compiled, so loops over it are unrolled.
+    launch(compiled, (0,) * k, F, scales, columns, shares, is_skipped, *rest)
+    field = shares.sum(0)
+    field = torch.cat([field[:, :whole], field[:, whole + overlap :]], 1)
+    return field.T, is_skipped.nonzero()[:, 0]
+
+
+@helper
+def _four_packs(F: Any, first: int, j: int, like: Any) -> Any:
+    """Past the end, the last row repeats: its products are dropped and its weights are zero."""
+    n, last = F.shape[1], len(F) - 1
+    return (
+        converted(load(F, min(first, last) * n + j), like),
+        converted(load(F, min(first + 1, last) * n + j), like),
+        converted(load(F, min(first + 2, last) * n + j), like),
+        converted(load(F, min(first + 3, last) * n + j), like),
+    )
+
+
+@helper
+def _advance(units: Any, F: Any, i: int, a: Any, share: Any, weights: Any, products: Any) -> None:
+    """products = F[i : i + 4] a; and share += F[i - 4 : i]^T weights, which are then cleared."""
+    n, length, zero = F.shape[1], a.shape[1], spread(0, a)
+    sums = packed = repeated((zero, zero, zero, zero), units)
+    for c in range(len(units)):
+        w = spread(weights[0, c], a), spread(weights[1, c], a)
+        packed = tuple_setitem(packed, c, (*w, spread(weights[2, c], a), spread(weights[3, c], a)))
+    for slot in range(0, length, WIDTH):
+        j = min(slot, n - WIDTH)
+        new, old = _four_packs(F, i, j, a), _four_packs(F, max(i - _ROWS, 0), j, a)
+        ahead = j + min(_AHEAD, n)
+        for row in range(i, i + _ROWS):
+            prefetch(F, row * n + ahead + (_ROWS - 1) * n * (ahead >= n))
+        for c in range(len(units)):
+            at, s, w = c * length + slot, sums[c], packed[c]
+            x, added = load(a, at), load(share, at)
+            s = s[0] + new[0] * x, s[1] + new[1] * x, s[2] + new[2] * x, s[3] + new[3] * x
+            sums = tuple_setitem(sums, c, s)
+            store(share, at, added + w[0] * old[0] + w[1] * old[1] + w[2] * old[2] + w[3] * old[3])
+    for c in range(len(units)):
+        for row in range(_ROWS):
+            products[row, c], weights[row, c] = total(sums[c][row]), 0
+
+
+@helper
+def _share(count: int, thread: int, threads: int) -> tuple[int, int]:
+    """One thread's range of rows, in whole groups."""
+    groups = (count + _ROWS - 1) // _ROWS
+    return _ROWS * (groups * thread // threads), _ROWS * (groups * (thread + 1) // threads)
+
+
+@helper
+def _interpolate(knots: Any, values: Any, slopes: Any, k: int, x: float) -> tuple[float, float]:
+    """The value and slope at x, which lies between knots k - 1 and k."""
+    if k == 0 or k == len(knots):
+        end = min(k, len(knots) - 1)
+        return values[end] + slopes[end] * (x - knots[end]), slopes[end]
+    width = knots[k] - knots[k - 1]
+    t, chord = (x - knots[k - 1]) / width, (values[k] - values[k - 1]) / width
+    left, right = slopes[k - 1] - chord, slopes[k] - chord
+    value = values[k - 1] + width * t * (chord + (1 - t) * ((1 - t) * left - t * right))
+    return value, chord + (1 - t) * (1 - 3 * t) * left + t * (3 * t - 2) * right
+
+
+@kernel
+def _by_curves(
+    threads: int,
+    units: Any,
+    F: Any,
+    scales: Any,
+    a: Any,
+    shares: Any,
+    is_skipped: Any,
+    y: Any,
+    labels: Any,
+    knots: Any,
+    values: Any,
+    slopes: Any,
+    trusted: Any,
+    omega: Any,
+    g: Any,
+    dg: Any,
+) -> None:
+    for thread in numba.prange(threads):
+        (first, stop), share = _share(len(F), thread, threads), shares[thread]
+        weights, products = np.zeros((_ROWS, 1), a.dtype), np.empty((_ROWS, 1), a.dtype)
+        for i in range(first, stop + 1, _ROWS):
+            _advance(units, F, i, a, share, weights, products)
+            for row in range(i, min(i + _ROWS, stop, len(F))):
+                omega[row] += scales[row] * products[row - i, 0]
+                x = np.float64(omega[row]) - (0.0 if len(labels) else y[row])
+                curve = 0
+                while curve < len(labels) - 1 and np.float32(labels[curve]) != y[row]:
+                    curve += 1
+                k = np.searchsorted(knots, x)
+                if trusted[curve, k]:
+                    g[row], dg[row] = _interpolate(knots, values[curve], slopes[curve], k, x)
+                    weights[row - i, 0] = scales[row] * g[row]
+                else:
+                    is_skipped[row] = True
+
+
+@helper
+def _add_to_fields(work: Any, k: int, row: int, scale: float, products: Any) -> None:
+    """Numba would drop a write to a tuple's array that stood in the parallel loop itself."""
+    for c in range(k):
+        work.omega[row, c] += scale * products[c]
+
+
+@kernel
+def _by_factors(
+    threads: int,
+    units: Any,
+    F: Any,
+    scales: Any,
+    a: Any,
+    shares: Any,
+    is_skipped: Any,
+    orders: Any,
+    work: Any,
+    least_log_z: float,
+) -> None:
+    for thread in numba.prange(threads):
+        (first, stop), share = _share(len(F), thread, threads), shares[thread]
+        k, n, scratch = len(units), F.shape[1], factors.scratch_for(work)
+        weights, products = np.zeros((_ROWS, k), a.dtype), np.empty((_ROWS, k), a.dtype)
+        for i in range(first, stop + 1, _ROWS):
+            _advance(units, F, i, a, share, weights, products)
+            for row in range(i, min(i + _ROWS, stop, len(F))):
+                for j in range(0, min(_AHEAD, n), WIDTH):  # which arrive during the score
+                    prefetch(F, (row + 2 * _ROWS) * n + j)
+                _add_to_fields(work, k, row, scales[row], products[row - i])
+                factors.score_row(orders, work, scratch, k, row)
+                if work.log_z[row] > least_log_z:
+                    for c in range(k):
+                        weights[row - i, c] = scales[row] * work.g[row, c]
+                else:
+                    is_skipped[row] = True
