@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import torchamp as ta
-from tests.support.parts import each_dtype
+from tests.support.parts import each_dtype, seeded
 from torchamp import channels, priors
 from torchamp._engine.backends import backend_for
 from torchamp._engine.states import tensors_of
@@ -121,14 +122,23 @@ def test_hooks_subclasses_and_derivatives_still_see_every_step():
     )
 
 
-def test_the_products_for_amd_processors(monkeypatch):
-    _, data = SENSING.sample(101, 0.6, seed=0, dtype=torch.float64)
-    expected = ta.solve(ta.GAMP(SENSING), data)
-    monkeypatch.setattr(_dense, "_PREFERS_NUMPY", not _dense._PREFERS_NUMPY)
-    monkeypatch.setattr(_dense, "_SERIAL_BLOCK", 1000)
-    found = ta.solve(ta.GAMP(SENSING), data)
-    assert found.status is expected.status
-    assert_close(found.mean, expected.mean)
+@pytest.mark.parametrize("is_amd", [False, True])
+@given(m=st.integers(1, 40), n=st.integers(1, 9))
+def test_the_products_of_arrays_on_any_processor(is_amd, m, n):
+    F = torch.randn(m, n, generator=seeded())
+    a, g = F[0].numpy(), F[:, 0].numpy()
+    with mock.patch.multiple(_dense, _IS_AMD=is_amd, _WORTH_BLOCKS=0):
+        products = _dense.OnArrays(F)
+    assert bool(products.cut) == (is_amd and m >= 8)
+    assert_close(products.times(a, transpose=False), F.numpy() @ a)
+    assert_close(products.times(g, transpose=True), g @ F.numpy())
+
+
+def test_autocast_leaves_the_products_of_a_small_run_alone():
+    _, data = SENSING.sample(600, 0.5, seed=0)
+    with torch.autocast("cpu"):
+        found = ta.solve(ta.GAMP(SENSING), data)
+    assert torch.equal(found.mean, ta.solve(ta.GAMP(SENSING), data).mean)
 
 
 def test_a_small_problem_waits_for_no_compiler():

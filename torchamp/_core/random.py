@@ -1,6 +1,7 @@
 """Random streams that depend only on the seed and on what is being drawn."""
 
 import enum
+import functools
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ def as_seed(seed: int | None) -> int:
     )
 
 
+@functools.lru_cache(maxsize=64)  # the checks of every run ask for the same one
 def derived_seed(seed: int, stream: Stream, *index: int) -> int:
     """Hashed, since torch keeps only the low 32 bits of a seed."""
     sequence = np.random.SeedSequence(seed, spawn_key=(stream, *index))

@@ -75,17 +75,18 @@ def departures(F: Operator, backend: str = "auto", probes: int = 1) -> Departure
     sums = squared_modulus(right * plain.multiply_transposed(left))
     # One constant column is no more than a large column.
     off_centre = (sums.sum(-1) - sums.amax(-1)) / m / (2 * edge + 20 / n)
-    shape = (probes, *(1,) * (columns.dim() - 1), n)
-    probe = torch.randn(shape, generator=generator(0, Stream.PROBE), device="cpu").to(rows)
-    probe, growths = probe.expand(-1, *columns.shape), []
+    probe = torch.randn(probes, n, generator=generator(0, Stream.PROBE), device="cpu").to(rows)
+    probe, right, weights = probe.T, right[..., None], left.square()[..., None]
+    lengths = [torch.linalg.vector_norm(probe, dim=-2, keepdim=True)]
     for _ in range(_POWER_STEPS):
-        probe = probe / probe.norm(dim=-1, keepdim=True)
-        probe = right * plain.multiply_transposed(left.square() * plain.multiply(right * probe))
-        growths.append(probe.norm(dim=-1).mean(0))
-    correlated = growths[-1] / edge / (_HIGHEST + 10 / fewer)
+        image = F._on_columns(right * probe / lengths[-1], False, backend)
+        probe = right * F._on_columns(weights * image, True, backend)
+        lengths.append(torch.linalg.vector_norm(probe, dim=-2, keepdim=True))
+    second, third = (growth.mean((-2, -1)) for growth in lengths[2:])
+    correlated = third / (edge * (_HIGHEST + 10 / fewer))
     # Under that law, the second step grows by the root of its fourth moment over its second.
     usual = math.sqrt((1 + 6 * alpha + 6 * alpha**2 + alpha**3) / (1 + alpha))
-    reshaped = (growths[1] / usual - 1).abs() / (_RESHAPED + 1 / math.sqrt(fewer) + 8 / fewer)
+    reshaped = (second / usual - 1).abs() / (_RESHAPED + 1 / math.sqrt(fewer) + 8 / fewer)
     return Departures(off_centre, uneven, correlated, reshaped)
 
 

@@ -317,7 +317,7 @@ class GLM(Model):
         is_blind = self.channel.is_sign_symmetric() or (
             found is not None and found.fix_no_direction
         )
-        return self.prior.has_zero_mean() and is_blind
+        return is_blind and self.prior.has_zero_mean()
 
     def _hides_sign(self) -> bool:
         return self.prior.is_sign_symmetric() and self.channel.is_sign_symmetric()

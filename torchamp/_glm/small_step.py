@@ -8,13 +8,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchamp._core.precision import full_precision
 from torchamp._core.tracing import is_plain_data
 from torchamp._engine.amp_layer import BLOWN_UP, LEAST_SIZE
 from torchamp._engine.backends import Backend, Leap
@@ -24,7 +25,7 @@ from torchamp._glm.layer import most_misfit
 from torchamp._glm.small_parts import UnsuitedError, own_denoise, own_score, restated
 from torchamp._remedies.damped import CAUTIOUS_DAMPING, MOST_DAMPING, OSCILLATING, SHRINK
 from torchamp._remedies.floored import LEAST_CURVATURE, PINNED_ERROR
-from torchamp.operators._dense import LARGE, times_vector
+from torchamp.operators._dense import LARGE, OnArrays
 
 
 def kernel(layer: Any, state: Any, data: Any) -> Backend | None:
@@ -56,8 +57,8 @@ def _suits(layer: Any, state: Any, data: Any) -> bool:
     )
 
 
-class _Arrays(NamedTuple):
-    """The fields of a `GAMPState` that a step changes, in the order of `_FIELDS`."""
+class _Plain(NamedTuple):
+    """The `_VECTORS` and `_NUMBERS` that a step changes in a `GAMPState`, and mean(variance)."""
 
     mean: np.ndarray
     variance: np.ndarray
@@ -65,49 +66,53 @@ class _Arrays(NamedTuple):
     B: np.ndarray
     omega: np.ndarray
     update: np.ndarray
-    A: np.ndarray
-    V: np.ndarray
-    damping: np.ndarray
+    A: float
+    V: float
+    damping: float
+    error: float
 
 
-_FIELDS = ("mean", "variance", "g", "B", "omega", "_update", "A", "V", "_damping")
+_VECTORS, _NUMBERS = ("mean", "variance", "g", "B", "omega", "_update"), ("A", "V", "_damping")
 
 
-def _leap(step: Callable[[_Arrays], _Arrays], state: Any, most: int, tol: float) -> Leap:
+def _leap(step: Callable[[_Plain], _Plain], state: Any, most: int, tol: float) -> Leap:
     """Up to `most` steps. It stops short of one that needs the general formulas, or blows up."""
-    tensors, rho, taken, moved = (
-        [getattr(state, f) for f in _FIELDS],
-        state._rho.item(),
-        0,
-        math.inf,
-    )
-    if not is_plain_data(*tensors):
+    vectors, numbers = ([getattr(state, name) for name in names] for names in (_VECTORS, _NUMBERS))
+    rho, taken, moved = state._rho.item(), 0, math.inf
+    if not is_plain_data(*vectors, *numbers):
         return Leap(state, taken, moved)
-    now = first = _Arrays(*(tensor.numpy() for tensor in tensors))
-    with np.errstate(all="ignore"), contextlib.suppress(UnsuitedError, ArithmeticError):
+    values = *(vector.numpy() for vector in vectors), *(number.item() for number in numbers)
+    now = first = _Plain._make((*values, _mean(state.variance.numpy())))
+    unsuited = contextlib.suppress(UnsuitedError, ArithmeticError)
+    with full_precision(state.mean), np.errstate(all="ignore"), unsuited:
         while taken < most and moved > tol:
             following = step(now)
-            found = _change(now[:2], following[:2], now.damping.item(), rho)
-            if not math.isfinite(found):
+            if not math.isfinite(found := _change(now, following, rho)):
                 break
             now, taken, moved = following, taken + 1, found
     if now is not first:
-        fields = {name: torch.from_numpy(array) for name, array in zip(_FIELDS, now, strict=True)}
-        state = dataclasses.replace(state, **fields)
+        rounded = (np.array(x, now.mean.dtype) for x in ([now.A], [now.V], now.damping))
+        tensors = map(torch.from_numpy, (*now[: len(_VECTORS)], *rounded))
+        state = dataclasses.replace(state, **dict(zip(_VECTORS + _NUMBERS, tensors, strict=True)))
     return Leap(state, taken, moved)
 
 
-def _stepper(layer: Any, state: Any, data: Any) -> Callable[[_Arrays], _Arrays]:
-    prior, channel, F, (m, n) = layer.model.prior, layer.model.channel, data.F, data.F.shape
+def _stepper(layer: Any, state: Any, data: Any) -> Callable[[_Plain], _Plain]:
+    prior, channel, F, (m, n) = (
+        layer.model.prior,
+        layer.model.channel,
+        OnArrays(data.F),
+        data.F.shape,
+    )
     denoise, score = restated(prior) or own_denoise, restated(channel) or own_score
     y, rho, scale = data.y.numpy(), state._rho.item(), state._scale.item()
     floor, tiny = rho * layer.model._resolution(data.y), float(np.finfo(y.dtype).tiny)
     overconfident = most_misfit(layer.model)
 
-    def step(old: _Arrays) -> _Arrays:
-        error, old_A, weight = _mean(old.variance), old.A.item(), old.damping.item()
+    def step(old: _Plain) -> _Plain:
+        error, old_A, weight = old.error, old.A, old.damping
         V = scale * max(error, floor)
-        omega = times_vector(F, old.mean, False) - V * old.g
+        omega = F.times(old.mean, transpose=False) - V * old.g
         g, dg = score(channel, y, omega, V)
         precision, power = -scale * m / n * _mean(dg), scale / n * float(g @ g)
         if not (math.isfinite(precision + power) and g.dtype == y.dtype):
@@ -120,7 +125,7 @@ def _stepper(layer: Any, state: Any, data: Any) -> Callable[[_Arrays], _Arrays]:
         A = max(precision, min(LEAST_CURVATURE * power, 1 / rho))
         if n * old_A * error < 1 and error < PINNED_ERROR * rho:
             A = max(A, old_A)
-        B = times_vector(F, g, True) + A * old.mean
+        B = F.times(g, transpose=True) + A * old.mean
         if weight:  # `Damped`
             pairs = (g, old.g), (A, old_A), (B, old.B)
             g, A, B = (new + weight * (before - new) for new, before in pairs)
@@ -129,8 +134,9 @@ def _stepper(layer: Any, state: Any, data: Any) -> Callable[[_Arrays], _Arrays]:
         damping = layer.damping
         if damping is None:  # `Adapted`
             damping = _next_damping(weight, update, old.update, misfit > overconfident)
-        numbers = (np.array(number, y.dtype) for number in ([A], [V], damping))
-        return _Arrays(mean, variance, g, B, omega, update, *numbers)
+        # Rounded as a state stores them, so that a run is the same wherever it pauses.
+        A, V, damping = np.array((A, V, damping), y.dtype).tolist()
+        return _Plain(mean, variance, g, B, omega, update, A, V, damping, _mean(variance))
 
     return step
 
@@ -142,17 +148,15 @@ def _next_damping(damping: float, update: np.ndarray, last: np.ndarray, is_cauti
     return max(damping, CAUTIOUS_DAMPING * is_cautious)
 
 
-def _change(
-    old: Sequence[np.ndarray], new: Sequence[np.ndarray], damping: float, rho: float
-) -> float:
-    """As `AMPLayer.change`, from two pairs of a mean and a variance."""
-    mean, update, variance = new[0], new[0] - old[0], _mean(new[1])
+def _change(old: _Plain, new: _Plain, rho: float) -> float:
+    """As `AMPLayer.change`."""
+    mean, update = new.mean, new.mean - old.mean
     size = float(mean @ mean) / len(mean)
-    if not size + variance < BLOWN_UP * rho:
+    if not size + new.error < BLOWN_UP * rho:
         return math.inf
     moved = float(update @ update) / len(mean) / (size + LEAST_SIZE * rho)
-    settled = abs(variance - _mean(old[1])) / rho
-    return float(mean.dtype.type(max(math.sqrt(moved), settled) / (1 - damping)))
+    settled = abs(new.error - old.error) / rho
+    return float(mean.dtype.type(max(math.sqrt(moved), settled) / (1 - old.damping)))
 
 
 def _mean(values: np.ndarray) -> float:

@@ -84,23 +84,23 @@ def twin_sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]
     words = min(1 + max(m // _ROWS_FOR_A_WORD, n // _COLUMNS_FOR_A_WORD), _MOST_WORDS)
     if not len(pairs := _candidates(_sketches(F, is_plain), words)):
         return
-    involved, places = pairs.unique(return_inverse=True)
+    involved, places = np.unique(pairs, return_inverse=True)
+    chosen = torch.as_tensor(involved, device=F.device)
     if isinstance(F, Dense):
-        entries = F.values[..., involved]
+        entries = F.values[..., chosen]
     else:
-        picks = torch.nn.functional.one_hot(involved, n).to(F.dtype)
+        picks = torch.nn.functional.one_hot(chosen, n).to(F.dtype)
         entries = F.multiply(picks.view(-1, *[1] * len(batch), n).expand(-1, *batch, n)).movedim(
             0, -1
         )
     entries = entries.to(torch.promote_types(F.dtype, torch.float64))
-    one, other = torch.nn.functional.normalize(entries[first], dim=0)[:, places].unbind(-1)
-    is_close = (one.conj() * other).sum(0).abs() > _TWINS
+    is_close = _cosines(entries[first].T.numpy(force=True), places) > _TWINS
     if not is_close.any():
         return
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    edges = tuple(places[is_close].T.cpu().numpy())
+    edges = tuple(places[is_close].T)
     graph = coo_array((np.ones(len(edges[0])), edges), (len(involved),) * 2)
     labels = connected_components(graph, directed=False)[1]
     sizes = np.bincount(labels)
@@ -109,8 +109,8 @@ def twin_sets(F: Operator, is_plain: bool) -> Iterator[tuple[list[int], Tensor]]
         yield involved[members].tolist(), entries[..., members]
 
 
-def _sketches(F: Operator, is_plain: bool) -> Tensor:
-    """Of each column, as a unit vector. Where all rows are alike, some of them will do."""
+def _sketches(F: Operator, is_plain: bool) -> np.ndarray:
+    """One row for each column. Where all rows are alike, some of them will do."""
     m, first = F.shape[-2], (0,) * (len(F.shape) - 2)
     if is_plain and isinstance(F, Dense):
         rows = F.values[first][:: m // _SKETCH][:_SKETCH]
@@ -118,28 +118,36 @@ def _sketches(F: Operator, is_plain: bool) -> Tensor:
         mixing = torch.randn(_SKETCH, m, generator=generator(0, Stream.PROBE), device="cpu")
         mixing = (mixing - mixing.mean(-1, keepdim=True)).view(-1, *[1] * len(first), m)
         rows = F.multiply_transposed(mixing.expand(-1, *F.shape[:-1])).movedim(0, -2)[first]
-    return torch.nn.functional.normalize(rows.real, dim=0).float().T.contiguous()
+    return np.ascontiguousarray(rows.real.numpy(force=True).T, np.float32)
 
 
-def _candidates(sketches: Tensor, words: int) -> Tensor:
+def _candidates(sketches: np.ndarray, words: int) -> np.ndarray:
     """Pairs of columns, (pairs, 2), in a time that grows as N (Charikar, STOC 2002).
 
     Each column gets words of 64 bits: its side of so many planes. Twins agree in a long run of
     them, up to a sign, and so are neighbours once the columns are sorted by that run.
     """
-    vectors, n = sketches.cpu(), len(sketches)
-    source, found = generator(0, Stream.PROBE), []
+    n, source, found = len(sketches), generator(0, Stream.PROBE), []
     for planes in torch.randn(words, _SKETCH, 64, generator=source, device="cpu").float():
-        codes = np.packbits((vectors @ planes).numpy() > 0).view(np.uint64)
+        codes = np.packbits((torch.from_numpy(sketches) @ planes).numpy() > 0).view(np.uint64)
         keys = (codes >> _SHIFTS).astype(np.int16)
         order = (keys ^ (keys >> 15)).argsort(kind="stable")  # flipped, if the first bit is set
-        ranked = codes[order]
-        for gap in range(1, min(3, n)):
-            unlike = np.bitwise_count(ranked[:, gap:] ^ ranked[:, :-gap])
-            is_near = np.minimum(unlike, 64 - unlike) <= _UNLIKE
-            one, other = order[:, gap:][is_near], order[:, :-gap][is_near]
-            found.append(np.minimum(one, other) * n + np.maximum(one, other))
-    pairs = torch.from_numpy(np.stack(np.divmod(np.unique(np.concatenate(found)), n), -1))
-    pairs = pairs[vectors[pairs].prod(1).sum(-1).abs() > _CANDIDATE]
+        order = order.ravel()
+        ranked = codes.take(order)
+        for gap in 1, 2:
+            unlike = np.bitwise_count(ranked[gap:] ^ ranked[:-gap])
+            near = np.flatnonzero(np.minimum(unlike, 64 - unlike) <= _UNLIKE)
+            pairs = order[near[:, None] + (0, gap)]
+            found.append(pairs[_cosines(sketches, pairs) > _CANDIDATE])
+    one, other = np.sort(np.concatenate(found)).T
+    pairs = np.stack(np.divmod(np.unique((one * n + other)[one < other]), n), -1)
     # If most columns are alike, the spectrum shows that.
-    return pairs[: len(pairs) * (len(pairs) <= LARGEST_SET * n)].to(sketches.device)
+    return pairs[: len(pairs) * (len(pairs) <= LARGEST_SET * n)]
+
+
+def _cosines(vectors: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Their moduli, for pairs of rows. A row of zeros gives NaN, which passes no test."""
+    one, other = vectors.take(pairs.T, 0)
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.vecdot(one, one).real) * np.sqrt(np.vecdot(other, other).real)
+        return np.abs(np.vecdot(one, other)) / lengths

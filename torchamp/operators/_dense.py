@@ -20,13 +20,11 @@ _MOST_VECTORS_FOR_TRITON = 8
 _TRITON_TYPES = (torch.int8, torch.int16, torch.float32)
 # A block should stay in a CPU's cache, and keep a GPU busy for longer than a launch takes.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**24
-# Torch's BLAS is several times slower at one vector on AMD's processors, which alone have SSE4a.
-_PREFERS_NUMPY = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get(
-    "sse4a"
-)
+# On AMD's processors, which alone have SSE4a, torch's BLAS gives one vector a single core.
+_IS_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a")
 _FEW_VECTORS = 4  # up to which it is twice as fast there with F on the left
-# NumPy's BLAS starts no threads for so few entries. They would fight with torch's for the cores.
-_SERIAL_BLOCK = 2**18
+# From so many entries on, it pays there to cut F into at least so many blocks.
+_WORTH_BLOCKS, _LEAST_BLOCKS = 2**17, 8
 
 
 class Dense(Operator):
@@ -66,8 +64,8 @@ class Dense(Operator):
             return self._by_blocks(rows, transpose, squared=False)
         with full_precision(rows):
             is_one = F.dim() == 2 and len(rows) == 1
-            if _PREFERS_NUMPY and is_one and not F.is_complex() and is_plain_data(F, rows):
-                return torch.from_numpy(times_vector(F, rows.numpy()[0], transpose)[None])
+            if is_one and not F.is_complex() and is_plain_data(F, rows):
+                return torch.from_numpy(OnArrays(F).times(rows.numpy()[0], transpose)[None])
             # Conjugating the rows twice spares a copy of F.
             return (rows.conj() @ F).conj().resolve_conj() if transpose else times_rows(F, rows)
 
@@ -141,21 +139,35 @@ def product_in_triton(F: Tensor, rows: Tensor, transpose: bool) -> Tensor:
 
 def times_rows(F: Tensor, rows: Tensor) -> Tensor:
     """rows @ F^T."""
-    if _PREFERS_NUMPY and F.is_cpu and 1 < rows.shape[-2] <= _FEW_VECTORS:
+    if _IS_AMD and F.is_cpu and 1 < rows.shape[-2] <= _FEW_VECTORS:
         return (F @ rows.mT).mT
     return rows @ F.mT
 
 
-def times_vector(F: Tensor, x: np.ndarray, transpose: bool) -> np.ndarray:
-    """For one real matrix that is plain data."""
-    if not (_PREFERS_NUMPY and F.is_contiguous() and F.numel() < LARGE):
-        return (F.T if transpose else F).mv(torch.from_numpy(x)).numpy()
-    matrix, rows = F.numpy(), max(_SERIAL_BLOCK // F.shape[1], 1)
-    spans = [slice(first, first + rows) for first in range(0, len(F), rows)]
-    with np.errstate(all="ignore"):
+class OnArrays:
+    """Products of one real matrix, which is plain data, with one NumPy vector at a time.
+
+    Torch takes them, since NumPy's threads would fight with torch's for the cores. A batch of
+    blocks of rows gets every core, even where a single product does not.
+    """
+
+    def __init__(self, F: Tensor) -> None:
+        (m, n), count = F.shape, max(torch.get_num_threads(), _LEAST_BLOCKS)
+        pays = _IS_AMD and m * n >= _WORTH_BLOCKS and F.is_contiguous()
+        self.F, self.count, self.cut = F, count, m - m % count if pays else 0
+        if self.cut:
+            self.blocks, self.rest = F[: self.cut].view(count, -1, n), F.numpy()[self.cut :]
+            self.columns = self.blocks.mT
+
+    def times(self, x: np.ndarray, transpose: bool) -> np.ndarray:
+        if not self.cut:
+            return (self.F.T if transpose else self.F).mv(torch.from_numpy(x)).numpy()
         if transpose:
-            return np.add.reduce([x[span] @ matrix[span] for span in spans])
-        return np.concatenate([matrix[span] @ x for span in spans])
+            parts = torch.from_numpy(x[: self.cut].reshape(self.count, 1, -1)).bmm(self.blocks)
+            most = np.add.reduce(parts.numpy())[0]
+            return most + x[self.cut :] @ self.rest if len(self.rest) else most
+        most = torch.from_numpy(x).expand(self.count, 1, -1).bmm(self.columns).numpy().ravel()
+        return np.concatenate([most, self.rest @ x]) if len(self.rest) else most
 
 
 def row_blocks(F: Tensor) -> list[slice]:
