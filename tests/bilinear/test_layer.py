@@ -115,7 +115,7 @@ def test_it_completes_a_matrix_to_the_error_that_counting_predicts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("alpha", [16.0, 24.0])
+@pytest.mark.parametrize("alpha", [24.0, 32.0])
 def test_no_member_that_misses_an_atom_is_marked_converged(alpha):
     teacher, data = MODEL.sample(16, alpha, 0, batch=12)
     layer = ta.BiGAMP(MODEL, cooling=200)

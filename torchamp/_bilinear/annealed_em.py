@@ -16,9 +16,12 @@ from torchamp._bilinear.coders import (
     Parameters,
     Posterior,
     first_message,
+    gauss_bernoulli,
     sum_over_supports,
     vamp_step,
 )
+from torchamp._bilinear.shears import Entries, Shears, best_shears
+from torchamp.priors import GaussBernoulli, Gaussian
 
 _SEARCH_NOISES = (0.25, 0.01)  # at its first step and its last
 _ROUND, _STEPS_AFTER_SEEDING = 10, 20  # steps of EM between seedings, and after the last
@@ -142,6 +145,24 @@ def search(
 
 def refine(Y: np.ndarray, atoms: np.ndarray, density: float, noises: list[float]) -> EMState:
     return Refinement(atoms, density, noises).run(Samples(Y), len(noises)).state
+
+
+def shears_of(Y: np.ndarray, state: EMState) -> Shears:
+    """What each entry was seen as follows from its mean, by AMP's r = mean + noise score."""
+    (atoms, density, noise), (codes, activity, gram, *_) = state.parameters, state.posterior
+    sensors = len(atoms)
+    # The other atoms of a sample absorb their share of what it tells of a code.
+    left = (1 - (activity.sum(0) - activity) / sensors).clip(min=1 / sensors)
+    blur = noise / (left * np.square(atoms).sum(0)[:, None])
+    r = codes + blur * (atoms.T @ (Y - atoms @ codes)) / noise
+    seen = codes, gauss_bernoulli(1 / blur, r / blur, density)[1], r, blur
+    errors = np.tile(noise / (gram.diagonal() + noise), (sensors, 1))
+    return best_shears(
+        Gaussian(),
+        Entries(*map(torch.from_numpy, (atoms, errors, atoms, errors))),
+        GaussBernoulli(density),
+        Entries(*(torch.from_numpy(part.T) for part in seen)),
+    )
 
 
 def strongest_first(state: EMState) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from torchamp._bilinear.angles import twin_limit
 from torchamp._bilinear.data import DictionaryData
 from torchamp._bilinear.model import Dictionary, is_normal
-from torchamp._bilinear.state import BiGAMPState, parts
+from torchamp._bilinear.state import LEAST_PRECISION, BiGAMPState, parts
 from torchamp.priors import Gaussian
 
 _MOST_MISFIT = 2.0  # E g^2 / E -dg, which under the model is 1
@@ -99,7 +99,7 @@ def _log_ratios_for_other_codes(
     if is_normal(model.prior):  # and the atoms are told apart by their own prior
         return None
     A, B = (parts(part, data)[1].double() for part in (state.A, state.B))
-    A, normal = A.clamp(min=1e-12), Gaussian(*map(float, model.prior.mean_and_variance()))
+    A, normal = A.clamp(min=LEAST_PRECISION), Gaussian(*map(float, model.prior.mean_and_variance()))
     try:
         own = model.prior.log_noisy_density(A, B)
     except NotImplementedError:  # a user's prior need have no ln Z

@@ -11,7 +11,7 @@ from torchamp._bilinear.data import DictionaryData
 from torchamp._bilinear.diagnosis import doubts
 from torchamp._bilinear.model import Dictionary
 from torchamp._bilinear.state import BiGAMPState, parts
-from torchamp._bilinear.step import WARMING_STEPS, PlainBiGAMP, Warmed, labels_of
+from torchamp._bilinear.step import WARMING_STEPS, PlainBiGAMP, Sheared, Warmed, labels_of
 from torchamp._core.arguments import Parameter, as_count, as_parameter, constant, describe
 from torchamp._core.precision import full_precision
 from torchamp._core.random import Stream, generator
@@ -42,10 +42,11 @@ class BiGAMP(Layer[BiGAMPState]):
 
     and likewise for D. Squares are taken entry by entry, and g and dg are 0 where Y is missing.
 
-    From a random start no atom is found unless the `heat`, an extra noise, falls slowly. A run
-    stops once it is gone and the atoms and most codes are still. If it ends in doubt, `solve` tries
-    other starts. Linear data that are ten times stronger or weaker than the priors say are taken
-    to be in other units, and the prior of the codes is scaled to match.
+    From a random start no atom is found unless the `heat`, an extra noise, falls slowly. Atoms
+    that hold a part of another are then cleared of it. A run stops once the heat is gone and the
+    atoms and most codes are still. If it ends in doubt, `solve` tries other starts. Linear data
+    that are ten times stronger or weaker than the priors say are taken to be in other units, and
+    the prior of the codes is scaled to match.
 
     Args:
         model: a `Dictionary`.
@@ -147,7 +148,12 @@ class BiGAMP(Layer[BiGAMPState]):
         of_variances = weight * (state._clock > 0)  # the first have nothing to be damped towards
         variances = Damped(Pass(plain.variances), of_variances, ("R", "V"))
         scores = Damped(Damped(Pass(plain.scores), weight, ("g", "_memory")), of_variances, ("c",))
-        return Warmed(InPasses(plain, [variances, scores, plain]))
+        step = Warmed(InPasses(plain, [variances, scores, plain]))
+        return Sheared(step, self.model, first=self.cooling)
+
+    def shortcut(self, state: BiGAMPState, data: DictionaryData) -> BiGAMPState:
+        with full_precision(data.Y):
+            return self._step(state, data).shortcut(state, data)
 
     def _power(self, state: BiGAMPState, data: DictionaryData) -> Tensor:
         """E z^2, (*batch,), for a D or an X of zero mean."""
@@ -184,7 +190,7 @@ class BiGAMP(Layer[BiGAMPState]):
         with full_precision(data.Y):
             unit = state._unit  # the checks read only the codes' A and B
             seen = dataclasses.replace(state, A=unit**2 * state.A, B=unit * state.B)
-            return doubts(self.model, seen, data)
+            return doubts(self.model, seen, data) | self._step(state, data).doubts(state, data)
 
     def extra_repr(self) -> str:
         return describe(self)

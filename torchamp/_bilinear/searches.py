@@ -24,6 +24,8 @@ _MOST_LOAD = 0.35  # a search that assumes too many finds none, while too few do
 # The least noise of each step, while candidates compete and after the best are chosen.
 _COMPETING_NOISES = np.geomspace(0.03, 0.003, 30).tolist()
 _FINAL_NOISES = [*np.geomspace(0.03, 1e-4, 25).tolist(), *np.geomspace(1e-4, 1e-9, 20).tolist()]
+_NOISES_AFTER_SHEARING = [noise for noise in _FINAL_NOISES if noise < 0.002]  # or it blends again
+_MOST_SHEARINGS = 8
 AGREEING = 2  # searches that must find an atom
 _FALSE_VOTE = 0.1  # the chance that a search has an atom by luck, if that is within these limits:
 _VOTE_SINES = (0.006, 0.1)  # squared
@@ -85,7 +87,9 @@ class Consensus(ArrayLayer[ConsensusState]):
 
         refined = em.refine(data, pool, state.density, _FINAL_NOISES)
         is_confirmed = _votes(refined.atoms, searches) >= AGREEING
-        is_confirmed &= _is_needed(refined.parameters, refined.posterior)
+        refined, is_ambiguous = _unblended(data, refined)
+        is_confirmed |= _votes(refined.atoms, searches) >= AGREEING
+        is_confirmed &= ~is_ambiguous & _is_needed(refined.parameters, refined.posterior)
         return state._replace(refined=refined, is_confirmed=is_confirmed)
 
     def change(self, old: ConsensusState, new: ConsensusState, data: np.ndarray) -> Tensor:
@@ -100,8 +104,8 @@ class Consensus(ArrayLayer[ConsensusState]):
         least = count * least_samples_per_atom(self.sensors / count, parameters.density)
         return {
             f"After {len(state.searches)} starts, {missing} of the {count} atoms are not needed, "
-            "or were not found twice. Give more samples or a larger max_starts, or ask for fewer "
-            "components.": missing > 0,
+            "may be blends, or were not found twice. Give more samples or a larger max_starts, or "
+            "ask for fewer components.": missing > 0,
             f"At the learned density, {parameters.density:.2g}, these {samples} samples have fewer "
             "entries than there are unknowns. Give more samples, or ask for fewer components.": (
                 samples < least
@@ -109,6 +113,20 @@ class Consensus(ArrayLayer[ConsensusState]):
             "A normal law explains the samples as well as sparse codes do. Transform them first "
             "to a basis in which the sources are sparse.": _looks_normal(data, posterior),
         }
+
+
+def _unblended(Y: np.ndarray, state: em.EMState) -> tuple[em.EMState, np.ndarray]:
+    """After the shears that gain, which every search may miss; and the atoms still in doubt."""
+    if state.atoms.shape[1] < 2:
+        return state, np.zeros(1, bool)
+    shears = em.shears_of(Y, state)
+    for _ in range(_MOST_SHEARINGS):
+        if not shears.is_taken.any():
+            break
+        atoms = state.atoms @ shears.matrix(shears.is_taken).numpy()
+        state = em.refine(Y, atoms, state.density, _NOISES_AFTER_SHEARING)
+        shears = em.shears_of(Y, state)
+    return state, shears.is_ambiguous.numpy()
 
 
 def _votes(atoms: np.ndarray, searches: tuple[np.ndarray, ...]) -> np.ndarray:

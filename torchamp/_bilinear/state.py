@@ -10,6 +10,8 @@ from torchamp._engine.origins import Sketch
 from torchamp._engine.states import SHARED
 from torchamp._storage.record import HasUpgrades
 
+LEAST_PRECISION = 1e-12  # the A that stands for 0, where the checks divide by it
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BiGAMPState(HasUpgrades):

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from torchamp._bilinear.data import DictionaryData
 from torchamp._bilinear.model import Dictionary
-from torchamp._bilinear.state import BiGAMPState, parts
+from torchamp._bilinear.shears import Entries, Shears, best_shears
+from torchamp._bilinear.state import LEAST_PRECISION, BiGAMPState, parts
+from torchamp._core.tracing import may_ask
 from torchamp._engine.step import Step, Wrapper
 
 # The steps in which the codes catch up with atoms that stand still.
@@ -64,6 +66,50 @@ class Warmed(Wrapper[BiGAMPState]):
         is_held = is_atom[:, None] & (state._clock[..., None, None] < WARMING_STEPS)
         a, v = state.mean.where(is_held, new.mean), state.variance.where(is_held, new.variance)
         return dataclasses.replace(new, mean=a, variance=v)
+
+
+class Sheared(Wrapper[BiGAMPState]):
+    """From the step `first` on, a shortcut takes the `shears` that make the estimate likelier."""
+
+    def __init__(self, inner: Step[BiGAMPState], model: Dictionary, first: int) -> None:
+        super().__init__(inner)
+        self.model, self.first = model, first
+
+    def shortcut(self, state: BiGAMPState, data: DictionaryData) -> BiGAMPState:
+        is_cool = state._clock >= self.first
+        if may_ask(is_cool) and not is_cool.any():
+            return state
+        if (shears := self.shears(state, data)) is None:
+            return state
+        change = shears.matrix(shears.is_taken & is_cool[..., None]).to(state.mean)
+        inverse = torch.linalg.inv_ex(change).inverse
+
+        def moved(stacked: Tensor) -> Tensor:
+            D, codes = parts(stacked, data)
+            return torch.cat([D @ change, codes @ inverse.mT], -2)
+
+        return dataclasses.replace(state, mean=moved(state.mean), _memory=moved(state._memory))
+
+    def doubts(self, state: BiGAMPState, data: DictionaryData) -> dict[str, Tensor]:
+        if (shears := self.shears(state, data)) is None:
+            return {}
+        return {
+            "Some atom explains its samples about as well with a part of another atom added. Give "
+            "more samples.": shears.is_ambiguous.any(-1)
+        }
+
+    def shears(self, state: BiGAMPState, data: DictionaryData) -> Shears | None:
+        """None unless the prior lets codes be exactly zero."""
+        prior, A = self.model.prior, state.A.double().clamp(min=LEAST_PRECISION)
+        if data.atoms < 2 or (0.0, 0.0) not in prior.quadrature_landmarks():
+            return None
+        whole = state.mean.double(), state.variance.double(), state.B / A, 1 / A
+        atoms, codes = zip(*(parts(part, data) for part in whole), strict=True)
+        in_units = (part / state._unit**n for part, n in zip(codes, (1, 2, 1, 2), strict=True))
+        try:
+            return best_shears(self.model.atom_prior, Entries(*atoms), prior, Entries(*in_units))
+        except NotImplementedError:  # a user's prior need have no ln Z
+            return None
 
 
 def labels_of(model: Dictionary, data: DictionaryData) -> Tensor:

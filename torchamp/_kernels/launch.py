@@ -21,7 +21,8 @@ _MATH = {"reassoc", "contract", "nsz"}
 inline: Any = numba.njit(inline="always", fastmath=_MATH)
 # Inlined by the compiler and not by Numba, which is quicker to build. It can neither make nor
 # return an array, since it counts no references: each count is an atomic write that threads share.
-helper: Any = numba.njit(fastmath=_MATH, error_model="numpy", forceinline=True, _nrt=False)
+_UNCOUNTED: Any = {"_nrt": False}
+helper: Any = numba.njit(fastmath=_MATH, error_model="numpy", forceinline=True, **_UNCOUNTED)
 
 
 def kernel(function: Callable[..., None], parallel: bool = True) -> Any:

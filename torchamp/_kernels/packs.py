@@ -11,10 +11,12 @@ import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.cpython.unsafe.tuple import tuple_setitem
 from numba.extending import models, overload, register_model
 
 WIDTH = 16
 intrinsic: Any = extending.intrinsic  # whose first argument, a typing context, callers leave out
+replaced: Any = tuple_setitem  # (tuple, index, value) gives a copy with that entry changed
 _INDEX = ir.IntType(32)
 
 

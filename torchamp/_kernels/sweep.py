@@ -10,12 +10,21 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from numba.cpython.unsafe.tuple import tuple_setitem
 from torch import Tensor
 
 from torchamp._kernels import factors
 from torchamp._kernels.launch import helper, kernel, launch, thread_count
-from torchamp._kernels.packs import WIDTH, converted, load, prefetch, repeated, spread, store, total
+from torchamp._kernels.packs import (
+    WIDTH,
+    converted,
+    load,
+    prefetch,
+    repeated,
+    replaced,
+    spread,
+    store,
+    total,
+)
 
 # Beyond so many units, the sums of four rows no longer fit in the registers.
 _MOST_UNITS = 4
@@ -46,7 +55,8 @@ def by_factors(F: Tensor, scales: Tensor, a: Tensor, table: Any) -> Swept:
     """For several units, and a channel's `Table`. scales F a is added to the fields of its rows."""
     orders, work = factors.prepare(table.factors, table.rows)
     field, skipped = _run(_by_factors, F, scales, a, orders, work, table.least_log_z)
-    return Swept(*map(torch.from_numpy, (work.omega, work.g, work.dg)), field, skipped)
+    omega, g, dg = map(torch.from_numpy, (work.omega, work.g, work.dg))
+    return Swept(omega, g, dg, field, skipped)
 
 
 def _run(compiled: Any, F: Tensor, scales: Tensor, a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -81,7 +91,7 @@ def _advance(units: Any, F: Any, i: int, a: Any, share: Any, weights: Any, produ
     sums = packed = repeated((zero, zero, zero, zero), units)
     for c in range(len(units)):
         w = spread(weights[0, c], a), spread(weights[1, c], a)
-        packed = tuple_setitem(packed, c, (*w, spread(weights[2, c], a), spread(weights[3, c], a)))
+        packed = replaced(packed, c, (*w, spread(weights[2, c], a), spread(weights[3, c], a)))
     for slot in range(0, length, WIDTH):
         j = min(slot, n - WIDTH)
         new, old = _four_packs(F, i, j, a), _four_packs(F, max(i - _ROWS, 0), j, a)
@@ -92,7 +102,7 @@ def _advance(units: Any, F: Any, i: int, a: Any, share: Any, weights: Any, produ
             at, s, w = c * length + slot, sums[c], packed[c]
             x, added = load(a, at), load(share, at)
             s = s[0] + new[0] * x, s[1] + new[1] * x, s[2] + new[2] * x, s[3] + new[3] * x
-            sums = tuple_setitem(sums, c, s)
+            sums = replaced(sums, c, s)
             store(share, at, added + w[0] * old[0] + w[1] * old[1] + w[2] * old[2] + w[3] * old[3])
     for c in range(len(units)):
         for row in range(_ROWS):
