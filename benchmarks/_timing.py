@@ -13,7 +13,9 @@ import torchamp as ta
 
 def machine() -> str:
     capability = torch.backends.cpu.get_cpu_capability()
-    return f"{platform.machine()}, {os.cpu_count()} cores, {capability}, torch {torch.__version__}"
+    described = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions lack
+    name = described.get("cpu_name") or platform.machine()
+    return f"{name}, {os.cpu_count()} cores, {capability}, torch {torch.__version__}"
 
 
 def seconds(function: Callable[[], object], repeats: int = 7) -> float:

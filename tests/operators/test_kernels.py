@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import torchamp as ta
 from tests.support.parts import each_channel, each_dtype, each_scalar_channel, seeded
 from torchamp._core.units import Units
-from torchamp._kernels import sweep
+from torchamp._kernels import dense as kernels
 from torchamp.operators._dense import Dense
 from torchamp.operators._products import Products
 
@@ -79,17 +79,16 @@ def test_sweep_matches_float64_even_for_outlying_rows(channel, V):
     assert_close(field, g @ F, rtol=1e-4, atol=1e-5 * field.abs().max().item())
 
 
-@given(m=st.integers(1, 40), n=st.integers(16, 70), bits=st.sampled_from([None, 8]))
-def test_a_sweep_takes_any_shape(m, n, bits):
-    F, a = torch.randn(m, n, generator=seeded()) / n**0.5, torch.randn(n, generator=seeded(1))
-    y, offset = torch.randn(2, m, generator=seeded(2))
-    F = F if bits is None else ta.operators.Compact(F, bits=bits)
-    products, V = Products(F, Units(), "numba"), torch.tensor([0.75])
-    omega, g, _, field = products._one_pass(a, offset, ta.channels.Linear(0.25), y, V, V[0])
-    F = products.F.to_dense()
+@pytest.mark.xdist_group("committee kernels")
+@given(m=st.integers(1, 40), n=st.integers(16, 70))
+def test_a_committees_sweep_takes_any_shape(m, n):
+    model = ta.GLM(ta.priors.Gaussian(), ta.channels.Committee(2))
+    F, a = torch.randn(m, n, generator=seeded()) / n**0.5, torch.randn(n, 2, generator=seeded(1))
+    offset, V = torch.randn(m, 2, generator=seeded(2)), torch.eye(2)[None]
+    products, y = Products(F, model._units, "numba"), model.channel.sample(F @ a)
+    omega, g, _, field = products._one_pass(a, offset, model.channel, y, V, V[0, 0, 0])
     assert_close(omega, F @ a - offset)
-    assert_close(g, y - omega)
-    assert_close(field, g @ F)
+    assert_close(field, F.T @ g)
 
 
 def committee_sweep(channel, along, across, bits=None):
@@ -152,8 +151,8 @@ def test_runs_agree(channel, dtype):
 
 
 def test_large_problems_use_the_kernel_unless_autograd_needs_torch(monkeypatch):
-    calls, by_curves = [], sweep.by_curves
-    monkeypatch.setattr(sweep, "by_curves", lambda *args: calls.append(1) or by_curves(*args))
+    calls, sweep = [], kernels.sweep
+    monkeypatch.setattr(kernels, "sweep", lambda *args: calls.append(1) or sweep(*args))
     model = ta.GLM(ta.priors.Rademacher(), ta.channels.Sign())
     _, data = model.sample(4096, 1.0, 0)
     threads = torch.get_num_threads()
@@ -173,7 +172,7 @@ data = model.sample(100, 2.0, 0)[1]
 ta.solve(ta.GAMP(model), data)
 assert not {"numba", "scipy", "tensorboard", "matplotlib", "pandas"} & set(sys.modules)
 ta.solve(ta.GAMP(model, backend="numba"), data)
-print(len(ta._kernels.sweep._by_curves.stats.cache_misses))
+print(len(ta._kernels.dense._sweep.stats.cache_misses))
 """
     for _ in range(2):
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchamp._kernels import dense, sweep
+from torchamp._kernels import dense, unit_sweep
 from torchamp.channels import Channel, Linear
 from torchamp.channels._vector import VectorChannel
 
@@ -43,10 +43,10 @@ def sweep_on_host(
     reach: Tensor,
 ) -> tuple[Tensor, ...] | None:
     """omega, g, dg and F^T g for one unit, with |omega| up to about `reach`; or None."""
-    if not sweep.suits(len(a), 1) or (table := _tabulate(channel, V, reach.item())) is None:
+    if (table := _tabulate(channel, V, reach.item())) is None:
         return None
-    found = sweep.by_curves(*stored, a, offset, y, table)
-    return _completed(stored, found, lambda rows: channel.score(y[rows], found.omega[rows], V))
+    found = dense.sweep(*stored, a, offset, y, table)
+    return _completed(stored, found, lambda rows, omega: channel.score(y[rows], omega, V))
 
 
 def sweep_units_on_host(
@@ -54,27 +54,29 @@ def sweep_units_on_host(
 ) -> tuple[Tensor, ...] | None:
     """The same for several units that share V, if the channel has a table of its own."""
     is_own_score = getattr(channel.score, "__func__", None) is VectorChannel.score
-    if not (isinstance(channel, VectorChannel) and is_own_score and sweep.suits(*a.shape)):
+    if not (isinstance(channel, VectorChannel) and is_own_score and unit_sweep.suits(*a.shape)):
         return None
     if len(V) > 1 or (table := channel._table(y, -offset, V[0], a.dtype)) is None:
         return None
-    found = sweep.by_factors(*stored, a, table)
-    if not found.omega.sum().isfinite():  # which a table would hide
+    omega, *_ = found = unit_sweep.sweep(*stored, a, table)
+    if not omega.sum().isfinite():  # which a table would hide
         return None
 
-    def finer(rows: Tensor) -> tuple[Tensor, ...]:
-        return channel._by_tables(y[rows], found.omega[rows], V[0], torch.float64, "numba")[1:]
+    def finer(rows: Tensor, omega: Tensor) -> tuple[Tensor, ...]:
+        return channel._by_tables(y[rows], omega, V[0], torch.float64, "numba")[1:]
 
     return _completed(stored, found, finer)
 
 
 def _completed(
-    stored: tuple[Tensor, Tensor], found: sweep.Swept, score: Callable[[Tensor], tuple[Tensor, ...]]
+    stored: tuple[Tensor, Tensor],
+    found: tuple[Tensor, ...],
+    score: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
 ) -> tuple[Tensor, ...]:
-    """With the `score` of the rows that were skipped."""
+    """With the rows that the kernel skipped, whose g and dg come from `score(rows, omega)`."""
     (F, scales), (omega, g, dg, field, rows) = stored, found
     if len(rows):
-        g[rows], dg[rows] = mended = score(rows)
+        g[rows], dg[rows] = mended = score(rows, omega[rows])
         weights = scales[rows] * mended[0].reshape(len(rows), -1).T
         field += dense.combine_rows(F, rows, weights).T.view_as(field)
     return omega, g, dg, field

@@ -55,16 +55,15 @@ def counting_factors(scales: torch.Tensor, tau: float, dtype: torch.dtype) -> Fa
     if count > _MOST_NODES or shrinking > _MOST_SHRINKING:
         return None
     cells = math.ceil(shrinking * _PRECISIONS[dtype].cells)
-    nodes, roots = _nodes(spacing, count, is_imaginary), _roots(k)
+    nodes = _nodes(spacing, count, is_imaginary)
     taylor = _table(k, spacing, count, is_imaginary, cells, dtype, device)
 
     # The nodes at -i b give the complex conjugate of those at i b.
     masses = (1 + is_imaginary) * spacing * np.exp(-0.5 * np.abs(nodes) ** 2 / window)
     masses /= math.sqrt(2 * math.pi * max(abs(tau), _NEGLIGIBLE))
-    tie = roots ** -(k // 2) / len(roots)
-    majority = tie / (roots - 1)
-    weights = np.stack([np.outer(masses, kind).ravel() for kind in (majority, tie)])
-    constants = [-majority.sum().real * (masses @ np.exp(-0.5 * k * nodes.imag**2)), 0.0]
+    coefficients = _coefficients(k)
+    weights = (masses[:, None] * coefficients[:, None]).reshape(2, -1)
+    constants = [-coefficients[0].sum().real * (masses @ np.exp(-0.5 * k * nodes.imag**2)), 0.0]
     zeros = torch.zeros(2, k, dtype=torch.float64, device=device)
     return Factors(
         taylor=taylor,
@@ -88,6 +87,14 @@ def _roots(k: int) -> np.ndarray:
     """Of -1, which keeps them clear of t = 1."""
     count = k // 2 + 1
     return np.exp(1j * math.pi * (2 * np.arange(count) + 1) / count)
+
+
+@functools.cache
+def _coefficients(k: int) -> np.ndarray:
+    """Of P(t) at each root: for a majority, and for a tie."""
+    roots = _roots(k)
+    tie = roots ** -(k // 2) / len(roots)
+    return np.stack([tie / (roots - 1), tie])
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,11 +1,12 @@
-"""Numba kernels for all that a step does with F, in one read of it.
+"""The Numba kernel for all that a step of several units does with F, in one read of it.
 
 A row's score depends on that row alone. So, given a table of the score, the row's share of F^T g is
 added while the row is still in the cache. One loop takes F a for four new rows and F^T g for the
-four before them, so that the arithmetic is done while the memory is awaited.
+four before them, so that the arithmetic is done while the memory is awaited. For one unit there
+is little arithmetic, and `dense.sweep` is a tenth faster with its loops apart.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -32,44 +33,24 @@ _ROWS = 4
 _AHEAD = 1024  # how many columns early the memory is asked for
 
 
-class Swept(NamedTuple):
-    omega: Tensor
-    g: Tensor
-    dg: Tensor
-    field: Tensor  # F^T g, without the rows that were skipped
-    skipped: Tensor  # the rows where the table is not accurate, whose g and dg mean nothing
-
-
 def suits(n: int, k: int) -> bool:
     return n >= WIDTH and k <= _MOST_UNITS
 
 
-def by_curves(F: Tensor, scales: Tensor, a: Tensor, offset: Tensor, y: Tensor, table: Any) -> Swept:
-    """For one unit, with omega = scales F a - offset, and an operators `ScoreTable`."""
-    omega, g, dg = -offset, torch.empty_like(offset), torch.empty_like(offset)
-    field, skipped = _run(_by_curves, F, scales, a[:, None], y, *table, omega, g, dg)
-    return Swept(omega, g, dg, field[:, 0], skipped)
-
-
-def by_factors(F: Tensor, scales: Tensor, a: Tensor, table: Any) -> Swept:
-    """For several units, and a channel's `Table`. scales F a is added to the fields of its rows."""
-    orders, work = factors.prepare(table.factors, table.rows)
-    field, skipped = _run(_by_factors, F, scales, a, orders, work, table.least_log_z)
-    omega, g, dg = map(torch.from_numpy, (work.omega, work.g, work.dg))
-    return Swept(omega, g, dg, field, skipped)
-
-
-def _run(compiled: Any, F: Tensor, scales: Tensor, a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """The last pack of a row overlaps the one before it, and there it meets zeros in place of a."""
+def sweep(F: Tensor, scales: Tensor, a: Tensor, table: Any) -> tuple[Tensor, ...]:
+    """As `dense.sweep`, for a channel's `Table`. scales F a is added to the fields of its rows."""
     (n, k), whole, overlap = a.shape, len(a) // WIDTH * WIDTH, -len(a) % WIDTH
+    # The last pack of a row overlaps the one before it, and there it meets zeros in place of a.
     columns = torch.cat([a[:whole].T, a.new_zeros(k, overlap), a[whole:].T], 1)
     shares = a.new_zeros(thread_count(), k, n + overlap)
     is_skipped = torch.zeros_like(scales, dtype=torch.bool)
-    # The length of a tuple is known when the kernel is compiled, so loops over it are unrolled.
-    launch(compiled, (0,) * k, F, scales, columns, shares, is_skipped, *rest)
+    orders, work = factors.prepare(table.factors, table.rows)
+    units = (0,) * k  # so that loops over them are unrolled
+    launch(_sweep, units, F, scales, columns, shares, is_skipped, orders, work, table.least_log_z)
     field = shares.sum(0)
     field = torch.cat([field[:, :whole], field[:, whole + overlap :]], 1)
-    return field.T, is_skipped.nonzero()[:, 0]
+    found = map(torch.from_numpy, (work.omega, work.g, work.dg))
+    return *found, field.T, is_skipped.nonzero()[:, 0]
 
 
 @helper
@@ -117,57 +98,6 @@ def _share(count: int, thread: int, threads: int) -> tuple[int, int]:
 
 
 @helper
-def _interpolate(knots: Any, values: Any, slopes: Any, k: int, x: float) -> tuple[float, float]:
-    """The value and slope at x, which lies between knots k - 1 and k."""
-    if k == 0 or k == len(knots):
-        end = min(k, len(knots) - 1)
-        return values[end] + slopes[end] * (x - knots[end]), slopes[end]
-    width = knots[k] - knots[k - 1]
-    t, chord = (x - knots[k - 1]) / width, (values[k] - values[k - 1]) / width
-    left, right = slopes[k - 1] - chord, slopes[k] - chord
-    value = values[k - 1] + width * t * (chord + (1 - t) * ((1 - t) * left - t * right))
-    return value, chord + (1 - t) * (1 - 3 * t) * left + t * (3 * t - 2) * right
-
-
-@kernel
-def _by_curves(
-    threads: int,
-    units: Any,
-    F: Any,
-    scales: Any,
-    a: Any,
-    shares: Any,
-    is_skipped: Any,
-    y: Any,
-    labels: Any,
-    knots: Any,
-    values: Any,
-    slopes: Any,
-    trusted: Any,
-    omega: Any,
-    g: Any,
-    dg: Any,
-) -> None:
-    for thread in numba.prange(threads):
-        (first, stop), share = _share(len(F), thread, threads), shares[thread]
-        weights, products = np.zeros((_ROWS, 1), a.dtype), np.empty((_ROWS, 1), a.dtype)
-        for i in range(first, stop + 1, _ROWS):
-            _advance(units, F, i, a, share, weights, products)
-            for row in range(i, min(i + _ROWS, stop, len(F))):
-                omega[row] += scales[row] * products[row - i, 0]
-                x = np.float64(omega[row]) - (0.0 if len(labels) else y[row])
-                curve = 0
-                while curve < len(labels) - 1 and np.float32(labels[curve]) != y[row]:
-                    curve += 1
-                k = np.searchsorted(knots, x)
-                if trusted[curve, k]:
-                    g[row], dg[row] = _interpolate(knots, values[curve], slopes[curve], k, x)
-                    weights[row - i, 0] = scales[row] * g[row]
-                else:
-                    is_skipped[row] = True
-
-
-@helper
 def _add_to_fields(work: Any, k: int, row: int, scale: float, products: Any) -> None:
     """Numba would drop a write to a tuple's array that stood in the parallel loop itself."""
     for c in range(k):
@@ -175,7 +105,7 @@ def _add_to_fields(work: Any, k: int, row: int, scale: float, products: Any) -> 
 
 
 @kernel
-def _by_factors(
+def _sweep(
     threads: int,
     units: Any,
     F: Any,
