@@ -134,6 +134,13 @@ def test_the_products_of_arrays_on_any_processor(is_amd, m, n):
     assert_close(products.times(g, transpose=True), g @ F.numpy())
 
 
+def test_a_product_that_overflows_is_as_quiet_as_torchs(monkeypatch):
+    monkeypatch.setattr(_dense, "_IS_AMD", True)
+    F = _dense.Dense(torch.full((403, 400), 1e18))
+    assert F.multiply(torch.full((400,), 1e20)).isinf().all()
+    assert F.multiply_transposed(torch.full((403,), 1e20)).isinf().all()
+
+
 def test_autocast_leaves_the_products_of_a_small_run_alone():
     _, data = SENSING.sample(600, 0.5, seed=0)
     with torch.autocast("cpu"):

@@ -64,8 +64,9 @@ class Dense(Operator):
             return self._by_blocks(rows, transpose, squared=False)
         with full_precision(rows):
             is_one = F.dim() == 2 and len(rows) == 1
-            if is_one and not F.is_complex() and is_plain_data(F, rows):
-                return torch.from_numpy(OnArrays(F).times(rows.numpy()[0], transpose)[None])
+            if _IS_AMD and is_one and not F.is_complex() and is_plain_data(F, rows):
+                with np.errstate(all="ignore"):  # a run reports its own divergence
+                    return torch.from_numpy(OnArrays(F).times(rows.numpy()[0], transpose)[None])
             # Conjugating the rows twice spares a copy of F.
             return (rows.conj() @ F).conj().resolve_conj() if transpose else times_rows(F, rows)
 
