@@ -80,6 +80,8 @@ def meta_by_default():
 @pytest.mark.filterwarnings("ignore::torchamp.ConvergenceWarning")  # the runs are cut short
 @pytest.mark.parametrize("name", CALLS)
 def test_the_default_device_changes_nothing(name, tmp_path, monkeypatch):
+    if name == "compare" and torch.__version__ < "2.13":
+        pytest.skip("This torch's Adam keeps its count of steps on the default device.")
     monkeypatch.chdir(tmp_path)
     with meta_by_default():  # first, since tables are cached
         found = CALLS[name]()

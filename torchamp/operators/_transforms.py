@@ -159,5 +159,7 @@ def _half_shift(like: Tensor) -> Tensor:
 
 @kept(64)
 def _sylvester(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    signs = [[(-1) ** bin(i & j).count("1") for j in range(size)] for i in range(size)]
-    return torch.tensor(signs, dtype=dtype, device=device) / math.sqrt(size)
+    signs = pair = torch.tensor([[1, 1], [1, -1]], dtype=dtype, device=device)
+    while len(signs) < size:
+        signs = torch.kron(pair, signs)
+    return signs / math.sqrt(size)
