@@ -81,7 +81,10 @@ class Sheared(Wrapper[BiGAMPState]):
             return state
         if (shears := self.shears(state, data)) is None:
             return state
-        change = shears.matrix(shears.is_taken & is_cool[..., None]).to(state.mean)
+        is_taken = shears.is_taken & is_cool[..., None]
+        if may_ask(is_taken) and not is_taken.any():
+            return state
+        change = shears.matrix(is_taken).to(state.mean)
         inverse = torch.linalg.inv_ex(change).inverse
 
         def moved(stacked: Tensor) -> Tensor:

@@ -82,8 +82,8 @@ def departures(F: Operator, backend: str = "auto", probes: int = 1) -> Departure
         image = F._on_columns(right * probe / lengths[-1], False, backend)
         probe = right * F._on_columns(weights * image, True, backend)
         lengths.append(torch.linalg.vector_norm(probe, dim=-2, keepdim=True))
-    second, third = (growth.mean((-2, -1)) for growth in lengths[2:])
-    correlated = third / (edge * (_HIGHEST + 10 / fewer))
+    second, last = (lengths[step].mean((-2, -1)) for step in (2, _POWER_STEPS))
+    correlated = last / (edge * (_HIGHEST + 10 / fewer))
     # Under that law, the second step grows by the root of its fourth moment over its second.
     usual = math.sqrt((1 + 6 * alpha + 6 * alpha**2 + alpha**3) / (1 + alpha))
     reshaped = (second / usual - 1).abs() / (_RESHAPED + 1 / math.sqrt(fewer) + 8 / fewer)

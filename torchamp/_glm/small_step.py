@@ -98,12 +98,8 @@ def _leap(step: Callable[[_Plain], _Plain], state: Any, most: int, tol: float) -
 
 
 def _stepper(layer: Any, state: Any, data: Any) -> Callable[[_Plain], _Plain]:
-    prior, channel, F, (m, n) = (
-        layer.model.prior,
-        layer.model.channel,
-        OnArrays(data.F),
-        data.F.shape,
-    )
+    prior, channel = layer.model.prior, layer.model.channel
+    F, (m, n) = OnArrays(data.F), data.F.shape
     denoise, score = restated(prior) or own_denoise, restated(channel) or own_score
     y, rho, scale = data.y.numpy(), state._rho.item(), state._scale.item()
     floor, tiny = rho * layer.model._resolution(data.y), float(np.finfo(y.dtype).tiny)

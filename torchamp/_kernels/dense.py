@@ -63,7 +63,7 @@ def _padded(count: int) -> int:
 
 
 @inline
-def _share(count: int, thread: int, threads: int) -> tuple[int, int]:
+def rows_of_thread(count: int, thread: int, threads: int) -> tuple[int, int]:
     """One thread's range of rows, in whole groups of eight."""
     groups = (count + 7) // 8
     return 8 * (groups * thread // threads), 8 * (groups * (thread + 1) // threads)
@@ -111,7 +111,7 @@ def _dot(w: Any, f: Any) -> float:
 def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
     tiled, zero = len(vectors) // 4 * 4, out.dtype.type(0)
     for thread in numba.prange(threads):
-        first, stop = _share(len(rows), thread, threads)
+        first, stop = rows_of_thread(len(rows), thread, threads)
         for i in range(first, stop, 4):
             four = _four_rows(F, rows, i)
             for c in range(0, tiled, 4):
@@ -144,7 +144,7 @@ def _multiply(threads: int, F: Any, rows: Any, vectors: Any, out: Any) -> None:
 def _combine_rows(threads: int, F: Any, rows: Any, weights: Any, shares: Any) -> None:
     tiled = len(weights) // 4 * 4
     for thread in numba.prange(threads):
-        first, stop = _share(len(rows), thread, threads)
+        first, stop = rows_of_thread(len(rows), thread, threads)
         out = shares[thread]
         for i in range(first, stop, 4):
             four = _four_rows(F, rows, i)
@@ -224,7 +224,7 @@ def _sweep(
 ) -> None:
     for thread in numba.prange(threads):
         omega, g, dg, skipped, weights = out[0], out[1], out[2], out[3], out[4]
-        first, stop = _share(len(rows), thread, threads)
+        first, stop = rows_of_thread(len(rows), thread, threads)
         share, zero = shares[thread], out.dtype.type(0)
         for i in range(first, stop, 8):
             upper, lower = _four_rows(F, rows, i), _four_rows(F, rows, i + 4)

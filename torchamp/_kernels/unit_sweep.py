@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchamp._kernels import factors
+from torchamp._kernels.dense import rows_of_thread
 from torchamp._kernels.launch import helper, kernel, launch, thread_count
 from torchamp._kernels.packs import (
     WIDTH,
@@ -91,13 +92,6 @@ def _advance(units: Any, F: Any, i: int, a: Any, share: Any, weights: Any, produ
 
 
 @helper
-def _share(count: int, thread: int, threads: int) -> tuple[int, int]:
-    """One thread's range of rows, in whole groups."""
-    groups = (count + _ROWS - 1) // _ROWS
-    return _ROWS * (groups * thread // threads), _ROWS * (groups * (thread + 1) // threads)
-
-
-@helper
 def _add_to_fields(work: Any, k: int, row: int, scale: float, products: Any) -> None:
     """Numba would drop a write to a tuple's array that stood in the parallel loop itself."""
     for c in range(k):
@@ -118,7 +112,7 @@ def _sweep(
     least_log_z: float,
 ) -> None:
     for thread in numba.prange(threads):
-        (first, stop), share = _share(len(F), thread, threads), shares[thread]
+        (first, stop), share = rows_of_thread(len(F), thread, threads), shares[thread]
         k, n, scratch = len(units), F.shape[1], factors.scratch_for(work)
         weights, products = np.zeros((_ROWS, k), a.dtype), np.empty((_ROWS, k), a.dtype)
         for i in range(first, stop + 1, _ROWS):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torchamp._core.arguments import constant
 from torchamp._core.tracing import is_recorded
-from torchamp.channels import Channel, Linear
+from torchamp.channels import Channel
 from torchamp.operators._dense import product_in_triton
 
-_KNOTS, _MOST_LABELS = 1025, 8
+_KNOTS = 1025
 _TOLERANCE = 2e-6  # a few roundings of float32
 
 
@@ -38,9 +38,6 @@ def sweep_on_device(
     reach: Tensor,
 ) -> tuple[Tensor, ...] | None:
     """omega, g, dg and F^T g, for |omega| up to about `reach`. None if it cannot be done."""
-    has_table = isinstance(channel, Linear) or 0 < len(channel.labels or ()) <= _MOST_LABELS
-    if not has_table:
-        return None
     (F, scales), table = stored, _tabulate(channel, y, V, reach)
     if is_recorded(table.values):
         return None

@@ -16,7 +16,6 @@ from torchamp.channels import Channel, Linear
 from torchamp.channels._vector import VectorChannel
 
 _STEPS = np.linspace(-1, 1, 257)
-_MOST_LABELS = 8
 _TOLERANCE = 1e-6  # a few roundings of float32
 
 
@@ -83,10 +82,8 @@ def _completed(
 
 
 def _tabulate(channel: Channel, V: Tensor, reach: float) -> ScoreTable | None:
-    """The score for |omega| up to `reach`, or None if it is not a few functions of one variable."""
+    """The score for |omega| up to `reach`, or None if it is not finite or needs a gradient."""
     is_linear = isinstance(channel, Linear)
-    if not (is_linear or 0 < len(channel.labels or ()) <= _MOST_LABELS):
-        return None
     labels, deviation = np.array(channel.labels or (), dtype=float), V.item() ** 0.5
     # The score bends within sqrt(V) of a kink, and is nearly straight farther away.
     steps = _STEPS[[0, -1]] if is_linear else _STEPS

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from torchamp._core.units import Units, per_member, squared_modulus
-from torchamp.channels import Channel
+from torchamp.channels import Channel, Linear
 from torchamp.operators._base import Operator
 from torchamp.operators._device_sweep import sweep_on_device
 from torchamp.operators._intake import as_operator
+
+_MOST_LABELS = 8  # in a table of one unit's score, which has a curve for each
 
 
 class Sweep(NamedTuple):
@@ -111,6 +113,9 @@ class Products:
         """omega, g, dg and F^T g in one read of F, where that can be done."""
         is_single = a.dim() == 1 + len(self.units.shape)
         if not (is_single and a.dtype == offset.dtype == torch.float32):
+            return None
+        has_curves = isinstance(channel, Linear) or 0 < len(channel.labels or ()) <= _MOST_LABELS
+        if a.dim() == 1 and not has_curves:
             return None
         if a.dim() == 1 and (stored := self.F._for_triton(self.backend, a, offset, y, V)):
             return sweep_on_device(stored, a, offset, channel, y, V, _reach(a, offset, scale))
